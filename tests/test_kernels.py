@@ -164,9 +164,9 @@ def test_moves_past_two_billion_elements():
     x = torch.zeros(1, rows, 32, 128, device="cuda", dtype=torch.bfloat16)
     x[:, -100:] = torch.randn_like(x[:, -100:])
     buffer, back = torch.empty_like(x).view(-1), torch.ones_like(x)
-    patches = (moves.Patch(0, rows, 0, 32, 0, 4096),)
-    moves.pack(x, buffer, patches)
-    moves.unpack(back, buffer, patches, add=True)
+    patches = ((moves.Patch(0, rows, 0, 32, 0, 4096),),)
+    moves.pack([x], buffer, patches)
+    moves.unpack([back], buffer, patches, [True])
     assert x.numel() > 2**31 and torch.equal(buffer, x.view(-1)) and torch.equal(back, x + 1)
 
 

@@ -64,6 +64,14 @@ def computed(pattern, calls, queries, keys):
                     yield doc, query, key
 
 
+def filled(rows, moves, keys):
+    buffer = np.full(rows, None)
+    for local, staged, size in moves:
+        for i in range(size):
+            buffer[staged + i] = keys[local + i]
+    return buffer
+
+
 @pytest.mark.parametrize("block", range(4))
 def test_each_visible_pair_is_computed_once_and_each_send_has_its_receive(block):
     for seed in range(500 * block, 500 * (block + 1)):
@@ -75,17 +83,17 @@ def test_each_visible_pair_is_computed_once_and_each_send_has_its_receive(block)
         queries, keys = ([tokens(mine) for mine in side.pieces] for side in (pattern.queries, pattern.keys))
         pairs = [pair for r, ring in enumerate(rings) for pair in computed(pattern, ring.local, queries[r], keys[r])]
         for waves in zip(*(ring.waves for ring in rings), strict=True):
-            buffers = [np.full(wave.rows, None) for wave in waves]
-            for r, wave in enumerate(waves):
-                for local, staged, size in wave.own:
-                    for i in range(size):
-                        buffers[r][staged + i] = keys[r][local + i]
+            buffers = [filled(wave.rows, wave.own, mine) for wave, mine in zip(waves, keys, strict=True)]
+            sources = [
+                filled(ring.outbox_rows, ring.outbox, mine) if ring.outbox else buffer
+                for ring, mine, buffer in zip(rings, keys, buffers, strict=True)
+            ]
             for r, wave in enumerate(waves):
                 for peer in range(grid.ring):
                     sent = [rows for target, rows in waves[peer].sends if target == r]
                     for source, target in zip(sent, [rows for p, rows in wave.receives if p == peer], strict=True):
                         assert source.stop - source.start == target.stop - target.start > 0
-                        buffers[r][target] = buffers[peer][source]
+                        buffers[r][target] = sources[peer][source]
             for r, wave in enumerate(waves):
                 assert all(row is not None for row in buffers[r])
                 found = list(computed(pattern, wave.calls, queries[r], buffers[r]))

@@ -1,8 +1,9 @@
 """The autograd function: the Ulysses exchange around the ring, pipelined over head groups."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from usp.heads import Stage
+from usp.heads import HeadGroup, Stage
 from usp.kernels.base import Kernel, Scores
 from usp.kernels.moves import dots, merge, wide
 from usp.mesh import Groups
-from usp.pipeline import ahead
 from usp.ring import Ring, Work
 from usp.schedule import Schedule
-from usp.ulysses import Exchange, Heads, exchange
+from usp.ulysses import Departures, arrivals
 
 
 class Kept:
@@ -59,6 +59,10 @@ class Job:
     scores: Scores
 
     @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.schedule.stages
+
+    @property
     def ring(self) -> Ring:
         return Ring(self.groups, self.schedule.ring, self.kernel)
 
@@ -69,110 +73,100 @@ class Job:
         if (call := self.schedule.only_call) and sinks is None:
             out, lse = self.kernel.forward(q, k, v, call, self.scores)
             if saved is not None:
-                saved += [q, k, v, out.detach()]
+                saved.append([out.detach(), q, k, v])
             return out.detach(), lse  # autograd would not let the caller change a view in place
-        out = q.new_empty(*q.shape[:3], v.shape[-1])
         lse = q.new_empty(len(q), len(self.schedule.heads), self.schedule.rows, dtype=wide(q.dtype))
+        departures = Departures(self.groups, self.schedule, q, [(*q.shape[:3], v.shape[3])])
 
         def works() -> Iterator[Work]:
-            for stage, inputs in self._scatter([q], [k, v]):
-                result = exchange(self.groups, self.schedule, [(out, _q_heads(stage))], 1)
+            for stage, inputs in zip(self.stages, arrivals(self.groups, self.schedule, [q], [k, v]), strict=True):
                 if saved is not None:
-                    saved.extend([*inputs, *result.views])
-                yield self._work(stage, [*inputs, *result.views], lse, result)
+                    saved.append(inputs[:])
+                yield self._work(stage, inputs, lse, partial(departures.open, stage))
 
-        def results() -> Iterator[Exchange]:
-            for work in self.ring.forward(works()):
-                heads, result = work.tag
-                if sinks is not None:
-                    # A sink is one more key, whose value is zero. It stays finite for rows that have no other.
-                    logits = sinks[heads.q.start : heads.q.stop, None].to(lse.dtype).clamp_min(-1e30)
-                    merge(work.out, work.lse, q.new_zeros(v.shape[-1]).expand_as(work.out), logits.expand_as(work.lse))
-                result.gather([False])
-                yield result
-
-        _finish(results())
-        return out, lse
+        for i, work in enumerate(self.ring.forward(works())):
+            (out,) = work.take()
+            if sinks is not None:
+                # A sink is one more key, whose value is zero. It stays finite for rows that have no other.
+                logits = sinks[self._heads(self.stages[i]), None].to(lse.dtype).clamp_min(-1e30)
+                merge(out, work.lse, q.new_zeros(v.shape[3]).expand_as(out), logits.expand_as(work.lse))
+            if saved is not None:
+                saved[i].insert(0, out)
+            del out
+            departures.send()
+        return departures.finish()[0], lse
 
     def backward(
         self, dout: Tensor, like: Sequence[torch.Size], lse: Tensor, sinks: Tensor | None, saved: list, sharded: bool
     ) -> Sequence[Tensor | None]:
-        """`saved` has Q, K, V and the output: for each head group or, if `sharded`, once as the caller has them."""
+        """`saved` has the output, Q, K and V: for each head group or, if `sharded`, once as the caller has them.
+
+        It is emptied on the way, so that the gradients take their place.
+        """
         if (call := self.schedule.only_call) and sinks is None:
-            return *self.kernel.backward(dout, saved[0], saved[1], saved[2], saved[3], lse, call, self.scores), None
-        # A K/V head that several Ulysses ranks read gets a gradient from each.
-        add = self.schedule.shares_kv
-        dq, dk, dv = dout.new_empty(like[0]), *((dout.new_zeros if add else dout.new_empty)(size) for size in like[1:])
+            out, q, k, v = saved.pop()
+            return *self.kernel.backward(dout, q, k, v, out, lse, call, self.scores), None
+        departures = Departures(self.groups, self.schedule, dout, like)
         dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=lse.dtype)
 
+        def open_results(stage: Stage, shapes: list[torch.Size]) -> list[Tensor]:
+            results = departures.open(stage)
+            return results if stage[self.schedule.u].last else [results[0], *map(dout.new_empty, shapes)]
+
         def works() -> Iterator[Work]:
-            arrivals = self._scatter([dout, saved[3], saved[0]], saved[1:3]) if sharded else self._scatter([dout], [])
-            for i, (stage, (grad, *rest)) in enumerate(arrivals):
-                leaving = tuple(group.kv if group.last else range(0) for group in stage)
-                result = exchange(self.groups, self.schedule, [(dq, _q_heads(stage)), (dk, leaving), (dv, leaving)], 1)
-                work = self._work(stage, [*rest[1:], rest[0]] if sharded else saved[4 * i : 4 * i + 4], lse, result)
-                work.dout, work.grads = grad, result.views
-                if not stage[self.schedule.u].last:
-                    work.grads = [result.views[0], work.k.new_empty(work.k.shape), work.v.new_empty(work.v.shape)]
+            shards = saved.pop() if sharded else []
+            arriving = arrivals(self.groups, self.schedule, [dout, *shards[:2]], shards[2:])
+            del shards
+            for stage, inputs in zip(self.stages, arriving, strict=True):
+                inputs += [] if sharded else saved.pop(0)
+                work = self._work(stage, inputs, lse, partial(open_results, stage, [x.shape for x in inputs[3:]]))
+                if sinks is not None and dsinks is not None:
+                    mine = self._heads(stage)
+                    dsinks[mine] = -((sinks[mine, None] - work.lse).exp_() * dots(*inputs[:2])).sum((0, 2))
                 yield work
 
-        def results() -> Iterator[Exchange]:
-            carried: list[Tensor] = []
-            for work in self.ring.backward(works()):
-                heads, result = work.tag
-                if sinks is not None and dsinks is not None and work.dout is not None:
-                    mine = slice(heads.q.start, heads.q.stop)
-                    dsinks[mine] = -((sinks[mine, None] - work.lse).exp_() * dots(work.dout, work.out)).sum((0, 2))
-                if not heads.first:
-                    carried = [total.add_(grad) for total, grad in zip(carried, work.grads[1:], strict=True)]
-                elif not heads.last:
-                    carried = [grad.to(lse.dtype) for grad in work.grads[1:]]
-                if heads.last and not heads.first:
-                    torch._foreach_copy_(list(work.grads[1:]), carried)
-                result.gather([False, add, add])
-                del work
-                yield result
+        carried: list[Tensor] = []
+        for stage, work in zip(self.stages, self.ring.backward(works()), strict=True):
+            _carry(carried, work.take()[1:], stage[self.schedule.u])
+            departures.send()
+        return *departures.finish(), dsinks
 
-        _finish(results())
-        return dq, dk, dv, dsinks
-
-    def regroup(self, saved: list[Tensor], forward: "Job") -> list[Tensor]:
+    def regroup(self, saved: list[list[Tensor]], forward: "Job") -> list[list[Tensor]]:
         """Cuts what the forward pass saved into this pass's head groups, each of which lies in one of its own."""
-        if self.schedule.stages == forward.schedule.stages:
+        if self.stages == forward.stages:
             return saved
-        wholes, parts = ([stage[self.schedule.u] for stage in job.schedule.stages] for job in (forward, self))
+        wholes, parts = ([stage[self.schedule.u] for stage in job.stages] for job in (forward, self))
         cut = []
         for part in parts:
             i = next((i for i, whole in enumerate(wholes) if part.q.start in whole.q), 0)
             q, kv = (part.q, wholes[i].q), (part.kv, wholes[i].kv)
-            for x, (mine, whole) in zip(saved[4 * i : 4 * i + 4], (q, kv, kv, q), strict=True):
-                cut.append(x.narrow(2, max(0, mine.start - whole.start), len(mine)))
+            pairs = zip(saved[i], (q, q, kv, kv), strict=True)
+            cut.append([x.narrow(2, max(0, mine.start - whole.start), len(mine)) for x, (mine, whole) in pairs])
         return cut
 
-    def _scatter(self, queries: list[Tensor], keys: Sequence[Tensor]) -> Iterator[tuple[Stage, list[Tensor]]]:
-        """Yields each head group of the tensors when it has arrived, and the next is on its way."""
+    def _heads(self, stage: Stage) -> slice:
+        mine = stage[self.schedule.u].q
+        return slice(mine.start, mine.stop)
 
-        def start(stage: Stage) -> Exchange:
-            fresh = tuple(group.kv if group.first else range(0) for group in stage)
-            parts = [(x, _q_heads(stage)) for x in queries] + [(x, fresh) for x in keys]
-            arrival = exchange(self.groups, self.schedule, parts, len(queries))
-            arrival.scatter()
-            return arrival
-
-        for stage, arrival in ahead((stage, start(stage)) for stage in self.schedule.stages):
-            arrival.wait()
-            if stage[self.schedule.u].first:
-                kv = arrival.views[len(queries) :]
-            yield stage, [*arrival.views[: len(queries)], *kv]
-
-    def _work(self, stage: Stage, tensors: Sequence[Tensor], lse: Tensor, result: Exchange) -> Work:
-        heads, scores = stage[self.schedule.u], self.scores
+    def _work(self, stage: Stage, inputs: list[Tensor], lse: Tensor, results: Callable[[], list[Tensor]]) -> Work:
+        heads, scores = stage[self.schedule.u].q, self.scores
+        first = max(0, heads.start - self.schedule.heads.start)
         if scores.slopes is not None:
-            scores = scores._replace(slopes=scores.slopes[:, heads.q.start : heads.q.stop])
-        first = max(0, heads.q.start - self.schedule.heads.start)
-        q, k, v, out = tensors
-        scores = scores._replace(seed=hash((scores.seed, first)))
-        return Work(q, k, v, out, lse[:, first : first + len(heads.q)], scores, (heads, result))
+            scores = scores._replace(slopes=scores.slopes[:, self._heads(stage)])
+        if scores.dropout_p:
+            scores = scores._replace(seed=hash((scores.seed, first)))
+        return Work(inputs, lse.narrow(1, first, len(heads)), scores, results)
+
+
+def _carry(carried: list[Tensor], grads: list[Tensor], group: HeadGroup) -> None:
+    """Sums dK and dV over the groups that share a K/V head, into those of the last, and rounds them once."""
+    if group.first:
+        carried[:] = [] if group.last else grads
+    elif group.last:
+        for grad in grads:
+            torch.add(carried.pop(0), grad, out=grad)
+    else:
+        carried[:] = [carried.pop(0).to(wide(grad.dtype)).add_(grad) for grad in grads]
 
 
 class Attend(torch.autograd.Function):
@@ -182,7 +176,7 @@ class Attend(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, jobs: list[Job], keep: Kept | None
     ) -> Tensor:
-        saved: list[Tensor] = []
+        saved: list[list[Tensor]] = []
         if keep is not None and keep.out is not None and keep.lse is not None:
             out, lse = keep.out.detach(), keep.lse
         else:
@@ -190,15 +184,17 @@ class Attend(torch.autograd.Function):
             if keep is not None:
                 keep.fill(out, lse, jobs[0].scores.seed)
         if keep is not None:
-            saved = [q, k, v, out]
+            saved = [[out, q, k, v]]
         ctx.jobs, ctx.like, ctx.sharded = jobs, (q.shape, k.shape, v.shape), keep is not None
-        ctx.save_for_backward(lse, sinks, *saved)
+        ctx.save_for_backward(lse, sinks, *(x for group in saved for x in group))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (forward, job), (lse, sinks, *saved) = ctx.jobs, ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        saved = [saved[i : i + 4] for i in range(0, len(saved), 4)]
         saved = saved if ctx.sharded else job.regroup(saved, forward)
         with without_autocast(dout):
             return *job.backward(aligned(dout), ctx.like, lse, sinks, saved, ctx.sharded), None, None
@@ -215,13 +211,3 @@ def aligned(x: Tensor) -> Tensor:
     if inner == 1 and batch and row and head and not (batch | row | head) % 8 and not x.data_ptr() % 16:
         return x
     return x.clone(memory_format=torch.contiguous_format)
-
-
-def _q_heads(stage: Stage) -> Heads:
-    return tuple(group.q for group in stage)
-
-
-def _finish(results: Iterable[Exchange]) -> None:
-    for result in ahead(results):
-        result.wait()
-        del result

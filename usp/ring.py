@@ -4,8 +4,9 @@ Both are generators, from head groups that have arrived to head groups that are 
 the next wave before it attends to the present one. All ranks issue their transfers in the same order.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -14,64 +15,83 @@ from torch import Tensor
 
 from usp.calls import Call
 from usp.kernels.base import Kernel, Scores
-from usp.kernels.moves import Patch, merge, pack, unpack, wide
+from usp.kernels.moves import Patch, Patches, merge, pack, unpack, wide
 from usp.mesh import Groups
 from usp.pipeline import ahead
-from usp.waves import Move, RingSchedule, Transfer, Wave
+from usp.waves import Move, RingSchedule, Transfer
 
 
 @dataclass
 class Work:
-    """One head group on one ring rank. Forward fills `out` and `lse`, and backward `grads`."""
+    """One head group on one ring rank. Generators keep it past its end, so its lists are emptied to free them."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    out: Tensor
+    inputs: list[Tensor]  # Q, K and V; in backward after the output's gradient and the output
     lse: Tensor
     scores: Scores
-    tag: Any  # the caller's
-    dout: Tensor | None = None
-    grads: Sequence[Tensor] = ()
+    open: Callable[[], list[Tensor]]
+    sums: list[Tensor] = field(default_factory=list)  # where the results are gathered
+
+    @cached_property
+    def results(self) -> list[Tensor]:
+        """The output, or dQ, dK and dV. They take no memory until they are asked for."""
+        return self.open()
+
+    def take(self) -> list[Tensor]:
+        """The results of work that is done."""
+        self.sums.clear()
+        return vars(self).pop("results")
 
 
 class Buffer:
     """Rows of K and V, or of their gradients, side by side so that any run of rows is one message."""
 
-    def __init__(self, work: Work, rows: int) -> None:
-        batch, _, self.heads, dim = work.k.shape
-        self.columns = 0, self.heads * dim
-        self.width = self.heads * (dim + work.v.shape[-1])
-        self.row_size = batch * self.width
-        self.data = work.k.new_empty(rows * self.row_size)
-        self.kv = [
-            Patch(0, rows, 0, self.heads, column, self.width).view(self.data, batch, x.shape[-1])
-            for column, x in zip(self.columns, (work.k, work.v), strict=True)
-        ]
+    def __init__(self, like: Sequence[Tensor], rows: int) -> None:
+        k, v = like[-2:]
+        self.rows, self.batch, self.heads, self.dims = rows, k.shape[0], k.shape[2], (k.shape[3], v.shape[3])
+        self.row_size = self.batch * self.heads * sum(self.dims)
+        self.data = k.new_empty(rows * self.row_size)
         self.requests: list[dist.Work] = []
 
-    def patches(self, moves: Sequence[Move]) -> list[tuple[Patch, ...]]:
-        """For K, and for V."""
-        return [
-            tuple(Patch(m.local, m.size, 0, self.heads, m.staged * self.row_size + column, self.width) for m in moves)
-            for column in self.columns
-            if self.heads
-        ]
+    def kv(self) -> list[Tensor]:
+        pairs = zip(self.patches((Move(0, 0, self.rows),)), self.dims, strict=True)
+        return [patch.view(self.data, self.batch, dim) for (patch,), dim in pairs]
 
-    def transfer(self, groups: Groups, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+    def patches(self, moves: tuple[Move, ...]) -> Patches:
+        return _patches(moves, self.batch, self.heads, self.dims)
+
+    def fill(self, kv: Sequence[Tensor], moves: tuple[Move, ...]) -> None:
+        if moves and self.heads:
+            pack(kv, self.data, self.patches(moves))
+
+    def add_to(self, kv: Sequence[Tensor], moves: tuple[Move, ...]) -> None:
+        if moves and self.heads:
+            unpack(kv, self.data, self.patches(moves), (True, True))
+
+    def transfer(
+        self, groups: Groups, receives: Sequence[Transfer], source: "Buffer", sends: Sequence[Transfer]
+    ) -> None:
+        size, self.source = self.row_size, source.data
         ops = [
-            dist.P2POp(
-                op, self.data[rows.start * self.row_size : rows.stop * self.row_size], None, groups.ring, 0, peer
-            )
-            for op, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            dist.P2POp(op, data[rows.start * size : rows.stop * size], None, groups.ring, 0, peer)
+            for op, data, transfers in ((dist.irecv, self.data, receives), (dist.isend, self.source, sends))
             for peer, rows in transfers
-            if self.row_size
+            if size
         ]
         self.requests = dist.batch_isend_irecv(ops) if ops else []
 
     def wait(self) -> None:
         while self.requests:
             self.requests.pop().wait()
+        del self.source
+
+
+@lru_cache(maxsize=1024)
+def _patches(moves: tuple[Move, ...], batch: int, heads: int, dims: tuple[int, int]) -> Patches:
+    width = heads * sum(dims)
+    return tuple(
+        tuple(Patch(move.local, move.size, 0, heads, move.staged * batch * width + column, width) for move in moves)
+        for column in (0, heads * dims[0])
+    )
 
 
 @dataclass(frozen=True)
@@ -84,101 +104,120 @@ class Ring:
         schedule = self.schedule
         for work, i, staged in self._fetched(works):
             if i == 0:
-                out = work.out
-                if schedule.merges:
-                    out = torch.zeros_like(out, dtype=wide(out.dtype), memory_format=torch.contiguous_format)
-                    work.lse.fill_(-torch.inf)
-                self._attend(work, out, (work.k, work.v), schedule.local, -1)
+                self._begin_output(work)
+                self._attend(work, work.inputs[-2:], schedule.local, -1)
             staged.wait()
-            self._attend(work, out, staged.kv, schedule.waves[i].calls, i)
+            if calls := schedule.waves[i].calls:
+                self._attend(work, staged.kv(), calls, i)
             del staged
             if i == len(schedule.waves) - 1:
-                _put(work.out, out)
+                work.inputs.clear()
+                _finish(work, 1)
                 yield work
 
     def backward(self, works: Iterable[Work]) -> Iterator[Work]:
-        for work, i, sums, partial in ahead(self._partial_gradients(works), self.schedule.lookahead):
-            partial.wait()
-            for total, patches in zip(sums[1:], partial.patches(self.schedule.waves[i].collect), strict=False):
-                unpack(total, partial.data, patches, add=True)
-            del partial
+        for work, i, inbox in ahead(self._partial_gradients(works), self.schedule.lookahead):
+            inbox.wait()
+            inbox.add_to(work.sums[1:], self.schedule.waves[i].collect)
+            del inbox
             if i == len(self.schedule.waves) - 1:
-                for grad, total in zip(work.grads, sums, strict=True):
-                    _put(grad, total)
+                _finish(work, 3)
                 yield work
-            del work, sums
 
     def _fetched(self, works: Iterable[Work]) -> Iterator[tuple[Work, int, Buffer]]:
-        def fetch(work: Work, wave: Wave) -> Buffer:
-            staged = Buffer(work, wave.rows)
-            for x, patches in zip((work.k, work.v), staged.patches(wave.own), strict=False):
-                pack(x, staged.data, patches)
-            staged.transfer(self.groups, wave.sends, wave.receives)
-            return staged
+        schedule = self.schedule
 
-        waves = list(enumerate(self.schedule.waves))
-        return ahead(((work, i, fetch(work, wave)) for work in works for i, wave in waves), self.schedule.lookahead)
+        def fetches() -> Iterator[tuple[Work, int, Buffer]]:
+            for work in works:
+                outbox = Buffer(work.inputs, schedule.outbox_rows) if schedule.outbox else None
+                if outbox:
+                    outbox.fill(work.inputs[-2:], schedule.outbox)
+                for i, wave in enumerate(schedule.waves):
+                    staged = Buffer(work.inputs, wave.rows)
+                    staged.fill(work.inputs[-2:], wave.own)
+                    staged.transfer(self.groups, wave.receives, outbox or staged, wave.sends)
+                    yield work, i, staged
+                    del staged
+                del outbox
 
-    def _partial_gradients(self, works: Iterable[Work]) -> Iterator[tuple[Work, int, list[Tensor], Buffer]]:
+        return ahead(fetches(), schedule.lookahead)
+
+    def _partial_gradients(self, works: Iterable[Work]) -> Iterator[tuple[Work, int, Buffer]]:
         """Computes each wave's gradients, and starts those of the peers' keys on their way home."""
         schedule = self.schedule
         for work, i, staged in self._fetched(works):
             wave = schedule.waves[i]
             if i == 0:
-                sums = self._sums(work)
-                self._differentiate(work, sums, (work.k, work.v), schedule.local, schedule.unwritten, -1)
+                self._begin_gradients(work)
+                self._differentiate(work, work.inputs[-2:], work.sums[1:], schedule.local, schedule.unwritten, -1)
             staged.wait()
-            partial = Buffer(work, wave.gradient_rows)
-            self._differentiate(work, [sums[0], *partial.kv], staged.kv, wave.calls, wave.unwritten, i)
+            partial = Buffer(work.inputs, wave.rows)
+            if wave.calls:
+                self._differentiate(work, staged.kv(), partial.kv(), wave.calls, wave.unwritten, i)
             del staged
-            partial.transfer(self.groups, wave.receives, wave.returns)
-            yield work, i, sums, partial
+            if i == len(schedule.waves) - 1:
+                work.inputs.clear()
+                _finish(work, 1)
+            inbox = Buffer(work.sums, wave.inbox_rows)
+            inbox.transfer(self.groups, wave.returns, partial, wave.receives)
+            partial.add_to(work.sums[1:], wave.read)
             del partial
+            yield work, i, inbox
+            del inbox
 
-    def _sums(self, work: Work) -> list[Tensor]:
-        """Where dQ, dK and dV are gathered: in place, or in fp32 if they come in many parts."""
-        many = self.schedule.merges, *[len(self.schedule.waves) > 1] * 2
-        sums = [
-            x.new_empty(x.shape, dtype=wide(x.dtype)) if parts else x for x, parts in zip(work.grads, many, strict=True)
-        ]
+    def _begin_output(self, work: Work) -> None:
+        """The output is written in place, or merged in fp32."""
         if self.schedule.merges:
-            sums[0].zero_()
-        return sums
+            q, _, v = work.inputs
+            work.sums = [q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide(q.dtype))]
+            work.lse.fill_(-torch.inf)
+        else:
+            work.sums = work.results[:]
 
-    def _attend(self, work: Work, out: Tensor, kv: Sequence[Tensor], calls: Sequence[Call], wave: int) -> None:
-        for call in calls if work.q.numel() else ():
-            rows, lse, merges = out[:, call.q], work.lse[..., call.q], self.schedule.merges
-            inputs = work.q[:, call.q], kv[0][:, call.k], kv[1][:, call.k]
-            part, part_lse = self.kernel.forward(*inputs, call, _scores(work, call, wave), None if merges else rows)
+    def _begin_gradients(self, work: Work) -> None:
+        """dQ, dK and dV are gathered in place, or in fp32 if they come in many parts."""
+        many = self.schedule.merges, *[len(self.schedule.waves) > 1] * 2
+        for i, (x, parts) in enumerate(zip(work.inputs[2:], many, strict=True)):
+            work.sums.append(x.new_empty(x.shape, dtype=wide(x.dtype)) if parts else work.results[i])
+        if self.schedule.merges:
+            work.sums[0].zero_()
+
+    def _attend(self, work: Work, kv: Sequence[Tensor], calls: Sequence[Call], wave: int) -> None:
+        q, merges = work.inputs[0], self.schedule.merges
+        for call in calls if q.numel() else ():
+            out, lse = _rows(work.sums[0], call.q), _rows(work.lse, call.q, 2)
+            inputs = _rows(q, call.q), _rows(kv[0], call.k), _rows(kv[1], call.k)
+            part, part_lse = self.kernel.forward(*inputs, call, _scores(work, call, wave), None if merges else out)
             if merges:
-                merge(rows, lse, part, part_lse)
+                merge(out, lse, part, part_lse)
             else:
-                _put(rows, part)
+                _put(out, part)
                 lse.copy_(part_lse)
+            del part
 
     def _differentiate(
         self,
         work: Work,
-        sums: Sequence[Tensor],
         kv: Sequence[Tensor],
+        dkv: Sequence[Tensor],
         calls: Sequence[Call],
         unwritten: Sequence[slice],
         wave: int,
     ) -> None:
-        assert work.dout is not None
+        dout, out, q = work.inputs[:3]
         if unwritten:
-            torch._foreach_zero_([total[:, rows] for rows in unwritten for total in sums[1:]])
-        for call in calls if work.dout.numel() else ():
-            targets = sums[0][:, call.q], sums[1][:, call.k], sums[2][:, call.k]
+            torch._foreach_zero_([_rows(total, rows) for rows in unwritten for total in dkv])
+        for call in calls if q.numel() else ():
+            targets = _rows(work.sums[0], call.q), _rows(dkv[0], call.k), _rows(dkv[1], call.k)
             adds = self.schedule.merges, call.adds, call.adds
-            into: Any = [None if add or x.dtype != work.q.dtype else x for x, add in zip(targets, adds, strict=True)]
+            into: Any = [None if add or x.dtype != q.dtype else x for x, add in zip(targets, adds, strict=True)]
             grads = self.kernel.backward(
-                work.dout[:, call.q],
-                work.q[:, call.q],
-                kv[0][:, call.k],
-                kv[1][:, call.k],
-                work.out[:, call.q],
-                work.lse[..., call.q],
+                _rows(dout, call.q),
+                _rows(q, call.q),
+                _rows(kv[0], call.k),
+                _rows(kv[1], call.k),
+                _rows(out, call.q),
+                _rows(work.lse, call.q, 2),
                 call,
                 _scores(work, call, wave),
                 into,
@@ -188,11 +227,23 @@ class Ring:
             del grads, grad
 
 
+def _finish(work: Work, count: int) -> None:
+    """Rounds the first `count` sums into the results."""
+    for i, result in enumerate(work.results[:count]):
+        _put(result, work.sums[i])
+        work.sums[i] = result
+
+
 def _scores(work: Work, call: Call, wave: int) -> Scores:
     """Gives each call a dropout mask of its own."""
     if not work.scores.dropout_p:
         return work.scores
     return work.scores._replace(seed=hash((work.scores.seed, wave + 1, call.q.start, call.k.start)) % 2**62)
+
+
+def _rows(x: Tensor, rows: slice, axis: int = 1) -> Tensor:
+    size = rows.stop - rows.start
+    return x if size == x.shape[axis] else x.narrow(axis, rows.start, size)
 
 
 def _put(target: Tensor, result: Tensor) -> None:

@@ -59,6 +59,7 @@ class Schedule:
     rows: int  # and the number of their rows
     shares_kv: bool  # several Ulysses ranks read one K/V head
     moved: bool
+    exchanges: bool  # there is an all-to-all
     stages: tuple[Stage, ...]
     q_route: Route
     kv_route: Route
@@ -85,12 +86,11 @@ def make_schedule(pattern: Pattern, shape: Shape, rank: int, form: Form, pace: P
     kv_route = q_route if pattern.keys is pattern.queries else _route(pattern.keys, rank)
     heads = split_heads(shape.heads, grid.ulysses)
     shares_kv = any(mine.start % (shape.heads // shape.kv_heads) for mine in heads)
-    alone = grid.ulysses == len(stages) == len(ring.local) == 1
-    alone = alone and not (ring.lookahead or ring.merges or ring.unwritten or pattern.queries.moved)
     rows, moved = pattern.queries.rows[r], pattern.queries.moved
-    return Schedule(
-        u, heads[u], rows, shares_kv, moved, stages, q_route, kv_route, ring, ring.local[0] if alone else None
-    )
+    exchanges = grid.ulysses > 1 or moved
+    alone = len(stages) == len(ring.local) == 1 and not (exchanges or ring.lookahead or ring.merges or ring.unwritten)
+    only_call = ring.local[0] if alone else None
+    return Schedule(u, heads[u], rows, shares_kv, moved, exchanges, stages, q_route, kv_route, ring, only_call)
 
 
 _ring_schedule = lru_cache(maxsize=2)(ring_schedule)  # the two passes often have the same

@@ -1,54 +1,121 @@
-"""The all-to-all between shards of tokens with all heads, and a ring rank's tokens with some heads."""
+"""The all-to-all between shards of tokens with all heads, and a ring rank's tokens with some heads.
 
-from collections.abc import Sequence
+Head groups cross one at a time, each under its neighbour's kernels. With one Ulysses rank they are slices.
+"""
+
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from usp.kernels.moves import Patch, pack, unpack
+from usp.heads import Stage
+from usp.kernels.moves import Patch, Patches, pack, unpack
 from usp.mesh import Groups
+from usp.pipeline import ahead
 from usp.schedule import Route, Schedule
 
-Heads = tuple[range, ...]  # of one tensor, for each Ulysses rank
+Part = tuple[int, tuple[range, ...]]  # a tensor's head dim, and its heads for each Ulysses rank
 
 
-class Exchange(Protocol):
-    """One head group of some sharded tensors, on its way to the ring or back. `views` is the ring's side."""
+def arrivals(groups: Groups, schedule: Schedule, queries: list[Tensor], keys: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields each head group of the shards when it has arrived, and the next is on its way."""
+    tensors = queries + keys
 
-    views: list[Tensor]
+    def start(stage: Stage) -> list[_AllToAll]:
+        parts = _parts(stage, [x.shape[3] for x in tensors], len(queries), leaving=False)
+        return [each.scatter(tensors) for each in _all_to_alls(groups, schedule, tensors[0], parts, len(queries))]
 
-    def scatter(self) -> None: ...
-    def gather(self, add: Sequence[bool]) -> None: ...
-    def wait(self) -> None: ...
+    if not schedule.exchanges:
+        yield from (_slices(stage, tensors, len(queries)) for stage in schedule.stages)
+        return
+    shared: list[Tensor] = []
+    for stage, started in zip(schedule.stages, ahead(map(start, schedule.stages)), strict=True):
+        views = [view for each in started for view in each.arrived()]
+        if not stage[schedule.u].first:
+            views[len(queries) :] = shared
+        shared = [] if stage[schedule.u].last else views[len(queries) :]
+        yield views
 
 
-def exchange(groups: Groups, schedule: Schedule, parts: Sequence[tuple[Tensor, Heads]], queries: int) -> Exchange:
-    """The first `queries` parts have the queries' tokens, and the others the keys'."""
-    if groups.grid.ulysses == 1 and not schedule.moved:
-        return _InPlace(parts)
+class Departures:
+    """Collects the head groups of the output, or of dQ, dK and dV, into shards of these `shapes`.
+
+    After an exchange the shards are made last, when the ring's buffers are gone.
+    """
+
+    def __init__(self, groups: Groups, schedule: Schedule, like: Tensor, shapes: Sequence[Sequence[int]]) -> None:
+        self.groups, self.schedule, self.like, self.shapes = groups, schedule, like, shapes
+        self.shards = [] if schedule.exchanges else [like.new_empty(shape) for shape in shapes]
+        self.opened: list[list[_AllToAll]] = []
+        self.sent: list[_AllToAll] = []
+
+    def open(self, stage: Stage) -> list[Tensor]:
+        """Where the ring writes the results of this group, which is the next."""
+        if self.shards:
+            return _slices(stage, self.shards, 1)
+        parts = _parts(stage, [shape[3] for shape in self.shapes], 1, leaving=True)
+        self.opened.append(_all_to_alls(self.groups, self.schedule, self.like, parts, 1))
+        return [view for each in self.opened[-1] for view in each.views()]
+
+    def send(self) -> None:
+        """Starts the oldest open group on its way, and frees the ring's side of the one before."""
+        started = [each.gather() for each in self.opened.pop(0)] if self.opened else []
+        for each in self.sent[-len(started) :]:
+            each.left()
+        self.sent += started
+
+    def finish(self) -> list[Tensor]:
+        # A K/V head that several Ulysses ranks read gets a gradient from each.
+        adds = [i > 0 and self.schedule.shares_kv for i in range(len(self.shapes))]
+        makers = (self.like.new_zeros if add else self.like.new_empty for add in adds)
+        shards = self.shards or [make(shape) for make, shape in zip(makers, self.shapes, strict=True)]
+        for each in self.sent:
+            each.unpack(shards, adds)
+        return shards
+
+
+def _slices(stage: Stage, tensors: Sequence[Tensor], queries: int) -> list[Tensor]:
+    heads = (stage[0].q if i < queries else stage[0].kv for i in range(len(tensors)))
+    pairs = zip((x.detach() for x in tensors), heads, strict=True)
+    return [x if len(mine) == x.shape[2] else x.narrow(2, mine.start, len(mine)) for x, mine in pairs]
+
+
+@lru_cache(maxsize=256)
+def _heads(stage: Stage, leaving: bool) -> tuple[tuple[range, ...], tuple[range, ...]]:
+    moving = (group.kv if (group.last if leaving else group.first) else range(0) for group in stage)
+    return tuple(group.q for group in stage), tuple(moving)
+
+
+def _parts(stage: Stage, dims: list[int], queries: int, leaving: bool) -> tuple[Part, ...]:
+    q, kv = _heads(stage, leaving)
+    return tuple((dim, q if i < queries else kv) for i, dim in enumerate(dims))
+
+
+def _all_to_alls(
+    groups: Groups, schedule: Schedule, like: Tensor, parts: tuple[Part, ...], queries: int
+) -> list["_AllToAll"]:
+    """One for all the tensors, unless those after the first `queries` have other tokens."""
     group = groups.whole if schedule.moved else groups.ulysses
-    if schedule.kv_route is schedule.q_route or queries == len(parts):
-        return _AllToAll(group, schedule.q_route, schedule.u, parts)
-    return _Both(
-        _AllToAll(group, schedule.q_route, schedule.u, parts[:queries]),
-        _AllToAll(group, schedule.kv_route, schedule.u, parts[queries:]),
-    )
+    routes = [(schedule.q_route, slice(None))]
+    if schedule.kv_route is not schedule.q_route and queries < len(parts):
+        routes = [(schedule.q_route, slice(queries)), (schedule.kv_route, slice(queries, None))]
+    return [_AllToAll(group, like, own, _geometry(route, schedule.u, len(like), parts[own])) for route, own in routes]
 
 
 class _Geometry(NamedTuple):
     """Where the tensors lie in the two buffers of an all-to-all, and what of each goes to each peer."""
 
-    shard_patches: list[tuple[Patch, ...]]
+    shard_patches: Patches
     shard_sizes: list[int]
-    ring_patches: list[Patch]
+    ring_patches: list[tuple[Patch, int, int]]  # each with its batch and head dim
     ring_sizes: list[int]
 
 
 @lru_cache(maxsize=256)
-def _geometry(route: Route, u: int, batch: int, parts: tuple[tuple[int, Heads], ...]) -> _Geometry:
-    """`parts` has each tensor's head dim and heads. A row of all of them travels as one."""
+def _geometry(route: Route, u: int, batch: int, parts: tuple[Part, ...]) -> _Geometry:
+    """A row of all the parts travels as one."""
     widths = [sum(len(heads[i]) * dim for dim, heads in parts) for i in range(len(parts[0][1]))]
 
     def patches(i: int, span: range, offset: int) -> list[Patch]:
@@ -63,10 +130,11 @@ def _geometry(route: Route, u: int, batch: int, parts: tuple[tuple[int, Heads], 
         for span in leg.spans:
             table.append(patches(leg.u, span, offset))
             offset += len(span) * batch * widths[leg.u]
+    mine = patches(u, range(sum(leg.arriving for leg in route)), 0)
     return _Geometry(
-        [tuple(row[i] for row in table if row[i].rows and row[i].heads) for i in range(len(parts))],
+        tuple(tuple(row[i] for row in table if row[i].rows and row[i].heads) for i in range(len(parts))),
         [sum(map(len, leg.spans)) * batch * widths[leg.u] for leg in route],
-        patches(u, range(sum(leg.arriving for leg in route)), 0),
+        [(patch, batch, dim) for patch, (dim, _) in zip(mine, parts, strict=True)],
         [leg.arriving * batch * widths[u] for leg in route],
     )
 
@@ -74,69 +142,40 @@ def _geometry(route: Route, u: int, batch: int, parts: tuple[tuple[int, Heads], 
 class _AllToAll:
     """Rows land where the kernels read them, and leave from where they write: only the shards' side copies."""
 
-    def __init__(self, group: dist.ProcessGroup | None, route: Route, u: int, parts: Sequence[tuple[Tensor, Heads]]):
-        self.group, self.tensors = group, [x for x, _ in parts]
-        batch, dims = self.tensors[0].shape[0], tuple((x.shape[3], heads) for x, heads in parts)
-        self.patches, self.shard_sizes, mine, self.ring_sizes = _geometry(route, u, batch, dims)
-        self.ring_side = self.tensors[0].new_empty(sum(self.ring_sizes))
-        self.shard_side: Tensor | None = None
-        self.views = [patch.view(self.ring_side, batch, dim) for patch, (dim, _) in zip(mine, dims, strict=True)]
+    def __init__(self, group: dist.ProcessGroup | None, like: Tensor, own: slice, geometry: _Geometry) -> None:
+        self.group, self.own = group, own  # which of the tensors it carries
+        self.patches, self.shard_sizes, self.ring_patches, self.ring_sizes = geometry
+        self.ring_side = like.new_empty(sum(self.ring_sizes))
 
-    def scatter(self) -> None:
-        self.add: Sequence[bool] = ()
+    def views(self) -> list[Tensor]:
+        return [patch.view(self.ring_side, batch, dim) for patch, batch, dim in self.ring_patches]
+
+    def scatter(self, shards: list[Tensor]) -> "_AllToAll":
         self.shard_side = self.ring_side.new_empty(sum(self.shard_sizes))
-        for x, patches in zip(self.tensors, self.patches, strict=True):
-            pack(x, self.shard_side, patches)
-        self.work = dist.all_to_all_single(
+        pack(shards[self.own], self.shard_side, self.patches)
+        self.request = dist.all_to_all_single(
             self.ring_side, self.shard_side, self.ring_sizes, self.shard_sizes, self.group, async_op=True
         )
+        return self
 
-    def gather(self, add: Sequence[bool]) -> None:
-        self.add = add
+    def arrived(self) -> list[Tensor]:
+        views = self.views()
+        self.request.wait()
+        del self.request, self.shard_side, self.ring_side
+        return views
+
+    def gather(self) -> "_AllToAll":
         self.shard_side = self.ring_side.new_empty(sum(self.shard_sizes))
-        self.work = dist.all_to_all_single(
+        self.request = dist.all_to_all_single(
             self.shard_side, self.ring_side, self.shard_sizes, self.ring_sizes, self.group, async_op=True
         )
+        return self
 
-    def wait(self) -> None:
-        assert self.shard_side is not None
-        self.work.wait()
-        for x, patches, add in zip(self.tensors, self.patches, self.add, strict=False):
-            unpack(x, self.shard_side, patches, add=add)
-        self.shard_side = self.work = None
+    def left(self) -> None:
+        if hasattr(self, "request"):
+            self.request.wait()
+            del self.request, self.ring_side
 
-
-class _Both:
-    """Queries and keys of different tokens, which cannot share rows."""
-
-    def __init__(self, queries: _AllToAll, keys: _AllToAll) -> None:
-        self.queries, self.keys = queries, keys
-        self.views = queries.views + keys.views
-
-    def scatter(self) -> None:
-        self.queries.scatter()
-        self.keys.scatter()
-
-    def gather(self, add: Sequence[bool]) -> None:
-        self.queries.gather(add[: len(self.queries.views)])
-        self.keys.gather(add[len(self.queries.views) :])
-
-    def wait(self) -> None:
-        self.queries.wait()
-        self.keys.wait()
-
-
-class _InPlace:
-    """With one Ulysses rank, a head group is a slice."""
-
-    def __init__(self, parts: Sequence[tuple[Tensor, Heads]]) -> None:
-        self.views = [x.detach()[:, :, heads.start : heads.stop] for x, (heads,) in parts]
-
-    def scatter(self) -> None:
-        pass
-
-    def gather(self, add: Sequence[bool]) -> None:
-        pass
-
-    def wait(self) -> None:
-        pass
+    def unpack(self, shards: list[Tensor], adds: list[bool]) -> None:
+        self.left()
+        unpack(shards[self.own], self.shard_side, self.patches, adds[self.own])

@@ -67,27 +67,33 @@ class Move(NamedTuple):
 class Wave:
     """Some ring steps, whose K/V rows land in one buffer in the order of their documents.
 
-    Gradients go the other way in a buffer of the same rows, followed by those that the peers return.
+    Their gradients go back from a buffer of the same rows, and those that the peers return land in an inbox.
     """
 
     rows: int
-    own: tuple[Move, ...]
+    own: tuple[Move, ...]  # the rank's rows among them, if the schedule has no outbox
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
     calls: tuple[Call, ...]
-    gradient_rows: int
     unwritten: tuple[slice, ...]
+    read: tuple[Move, ...]  # those of `own` that the calls attend to
+    inbox_rows: int
     returns: tuple[Transfer, ...]
-    collect: tuple[Move, ...]
+    collect: tuple[Move, ...]  # from the inbox
 
 
 @dataclass(frozen=True)
 class RingSchedule:
     local: tuple[Call, ...]  # on the rank's own K/V, while the first wave travels
     unwritten: tuple[slice, ...]
+    outbox: tuple[Move, ...]  # the rows that all waves send from, where local keys come first
     waves: tuple[Wave, ...]
     merges: bool  # some query is not in exactly one call
     lookahead: int  # the waves that travel while one is attended to: 1, or 0 if no ring rank has traffic
+
+    @property
+    def outbox_rows(self) -> int:
+        return sum(move.size for move in self.outbox)
 
 
 def wave_steps(size: int, waves: int) -> list[range]:
@@ -114,10 +120,14 @@ def ring_schedule(
         if local_first or not remote:
             found += _attend(pattern, held, keys.parts(r, seen), form)
     local = make_calls(found, pattern.mask, form)
-    made = tuple(_wave(pattern, r, form, steps, waiting, local_first) for steps in wave_steps(size, waves)[sample])
+    outgoing = {steps: _outgoing(pattern, r, steps) for steps in wave_steps(size, waves)[sample]}
+    outbox = _Rows([part for sent in outgoing.values() for _, (part, _) in sent]) if local_first else None
+    made = tuple(_wave(pattern, r, form, steps, waiting, sent, outbox) for steps, sent in outgoing.items())
+    packed = outbox.moves(keys.parts(r, outbox.pieces)) if outbox else ()
     spans = sorted((call.q.start, call.q.stop) for calls in (local, *(wave.calls for wave in made)) for call in calls)
     merges = [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), pattern.queries.rows[r]]
-    return RingSchedule(local, unwritten(local, [slice(0, keys.rows[r])]), made, merges, int(any(pattern.needs)))
+    unseen = unwritten(local, [slice(0, keys.rows[r])])
+    return RingSchedule(local, unseen, packed, made, merges, int(any(pattern.needs)))
 
 
 def _attend(pattern: Pattern, queries: Held, keys: list[Held], form: Form) -> list[Block]:
@@ -131,39 +141,57 @@ def _attend(pattern: Pattern, queries: Held, keys: list[Held], form: Form) -> li
     ]
 
 
-def _wave(pattern: Pattern, r: int, form: Form, steps: range, waiting: list[Held], local_first: bool) -> Wave:
-    keys, needs, size = pattern.keys, pattern.needs, pattern.keys.grid.ring
-    sources, targets = [(r - step) % size for step in steps], [(r + step) % size for step in steps]
-    incoming = [(peer, part) for peer in sources for part, _ in keys.parts(peer, needs[r])]
-    outgoing = [(peer, part, row) for peer in targets for part, row in keys.parts(r, needs[peer])]
-    read = [] if local_first else keys.parts(r, needs[r])
-    own = keys.parts(r, union([part for part, _ in read] + [part for _, part, _ in outgoing]))
+class _Rows:
+    """A buffer that holds some pieces once each, in the order of their documents."""
 
-    staged = union([part for _, part in incoming] + [part for part, _ in own])
-    starts = [0, *accumulate(piece.size for piece in staged)]
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.pieces = union(pieces)
+        *self.starts, self.size = accumulate((piece.size for piece in self.pieces), initial=0)
 
-    def row_of(part: Piece) -> int:
-        i = bisect_right(staged, (part.doc, part.start), key=lambda piece: piece[:2]) - 1
-        return starts[i] + part.start - staged[i].start
+    def of(self, part: Piece) -> slice:
+        i = bisect_right(self.pieces, (part.doc, part.start), key=lambda piece: piece[:2]) - 1
+        start = self.starts[i] + part.start - self.pieces[i].start
+        return slice(start, start + part.size)
 
-    def rows_of(part: Piece) -> slice:
-        return slice(row_of(part), row_of(part) + part.size)
+    def moves(self, own: list[Held]) -> tuple[Move, ...]:
+        return tuple(Move(row, self.of(part).start, part.size) for part, row in own)
 
-    readable = [Held(run, row_of(run)) for run in union([part for _, part in incoming] + [part for part, _ in read])]
+
+def _outgoing(pattern: Pattern, r: int, steps: range) -> list[tuple[int, Held]]:
+    targets = [(r + step) % pattern.keys.grid.ring for step in steps]
+    return [(peer, held) for peer in targets for held in pattern.keys.parts(r, pattern.needs[peer])]
+
+
+def _wave(
+    pattern: Pattern,
+    r: int,
+    form: Form,
+    steps: range,
+    waiting: list[Held],
+    outgoing: list[tuple[int, Held]],
+    outbox: _Rows | None,
+) -> Wave:
+    keys, needs = pattern.keys, pattern.needs[r]
+    sources = [(r - step) % keys.grid.ring for step in steps]
+    incoming = [(peer, part) for peer in sources for part, _ in keys.parts(peer, needs)]
+    read = [] if outbox else keys.parts(r, needs)
+    own = [] if outbox else keys.parts(r, union([part for part, _ in read] + [part for _, (part, _) in outgoing]))
+    rows = _Rows([part for _, part in incoming] + [part for part, _ in own])
+
+    runs = union([part for _, part in incoming] + [part for part, _ in read])
+    readable = [Held(run, rows.of(run).start) for run in runs]
     found = [block for held in waiting for block in _attend(pattern, held, readable, form)]
     calls = make_calls(found, pattern.mask, form)
-    inbox = list(accumulate((part.size for _, part, _ in outgoing), initial=starts[-1]))
+    inbox = list(accumulate((part.size for _, (part, _) in outgoing), initial=0))
     return Wave(
-        rows=starts[-1],
-        own=tuple(Move(row, row_of(part), part.size) for part, row in own),
-        sends=tuple(Transfer(peer, rows_of(part)) for peer, part, _ in outgoing),
-        receives=tuple(Transfer(peer, rows_of(part)) for peer, part in incoming),
+        rows=rows.size,
+        own=rows.moves(own),
+        sends=tuple(Transfer(peer, (outbox or rows).of(part)) for peer, (part, _) in outgoing),
+        receives=tuple(Transfer(peer, rows.of(part)) for peer, part in incoming),
         calls=calls,
-        gradient_rows=inbox[-1],
         unwritten=unwritten(calls, [call.k for call in calls]),
-        returns=tuple(Transfer(peer, slice(inbox[i], inbox[i + 1])) for i, (peer, _, _) in enumerate(outgoing)),
-        collect=(
-            *(Move(row, row_of(part), part.size) for part, row in read),
-            *(Move(row, inbox[i], part.size) for i, (_, part, row) in enumerate(outgoing)),
-        ),
+        read=rows.moves(read),
+        inbox_rows=inbox[-1],
+        returns=tuple(Transfer(peer, slice(inbox[i], inbox[i + 1])) for i, (peer, _) in enumerate(outgoing)),
+        collect=tuple(Move(row, inbox[i], part.size) for i, (_, (part, row)) in enumerate(outgoing)),
     )

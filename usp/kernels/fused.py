@@ -3,6 +3,7 @@
 Head dims, offsets and strides are multiples of 8. They are passed in eighths, which tells Triton so.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -11,17 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from usp.kernels.base import device_ints
-from usp.kernels.moves import Patch
+from usp.kernels.moves import Patches
 
 BLOCK_ELEMENTS = 4096
 
 
-def move(x: Tensor, buffer: Tensor, patches: tuple[Patch, ...], mode: str) -> None:
-    row, rows, head, heads = _hull(patches)
-    batch, dim = x.shape[0], x.shape[3]
-    table = device_ints(patches, torch.int64, x.device)
-    grid = _grid(rows, heads, batch, dim)
-    _move[grid](x, buffer, table, len(patches), row, head, heads, batch, *_eighths(x), dim, *_block(dim), mode)
+def move(tensors: Sequence[Tensor], buffer: Tensor, patches: Patches, adds: tuple[bool, ...] | None) -> None:
+    """Unpacks, or with no `adds` packs."""
+    layouts = tuple((*x.stride()[:3], x.shape[3]) for x in tensors)
+    table, grid, block = _plan(patches, layouts, len(tensors[0]), buffer.device)
+    _move[grid](tuple(tensors), buffer, table, adds is None, sum(add << i for i, add in enumerate(adds or ())), *block)
 
 
 def merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
@@ -38,9 +38,25 @@ def dots(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=2048)
-def _hull(patches: tuple[Patch, ...]) -> tuple[int, int, int, int]:
-    row, head = min(p.row for p in patches), min(p.head for p in patches)
-    return row, max(p.row + p.rows for p in patches) - row, head, max(p.head + p.heads for p in patches) - head
+def _plan(
+    patches: Patches, layouts: tuple[tuple[int, ...], ...], batch: int, device: torch.device
+) -> tuple[Tensor, tuple[int, int], tuple[int, int]]:
+    """All the integers of a move, as one table on the device, since each argument adds to the cost of a launch.
+
+    The heads that the tensors move stand side by side, as columns. The table has the first row, the columns and the
+    batch; then each tensor's columns, first head, patches, strides and dim; and then the patches.
+    """
+    every = [patch for own in patches for patch in own]
+    row, stop = min(p.row for p in every), max(p.row + p.rows for p in every)
+    headers, columns, first = [], 0, 3 + 9 * len(patches)
+    for own, layout in zip(patches, layouts, strict=True):
+        head = min((p.head for p in own), default=0)
+        heads = max((p.head + p.heads for p in own), default=0) - head
+        headers += [columns, heads, head, first, len(own), *(n // 8 for n in layout)]
+        columns, first = columns + heads, first + 6 * len(own)
+    table = device_ints((row, columns, batch, *headers, *(n for patch in every for n in patch)), torch.int64, device)
+    dim = max(layout[3] for layout in layouts)
+    return table, _grid(stop - row, columns, batch, dim), _block(dim)
 
 
 def _block(dim: int) -> tuple[int, int]:
@@ -57,50 +73,66 @@ def _eighths(x: Tensor) -> tuple[int, int, int]:
     return batch // 8, row // 8, head // 8
 
 
-@triton.jit(do_not_specialize=range(3, 11))
+@triton.jit
 def _move(
+    tensors: tl.tuple,
+    buffer: tl.tensor,
+    table: tl.tensor,
+    PACK: tl.constexpr,
+    ADDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Each program owns some rows of one head of one tensor. `ADDS` has a bit for each tensor."""
+    columns = tl.load(table + 1).to(tl.int32)
+    start = tl.load(table) + (tl.program_id(0) // columns).to(tl.int64) * ROWS
+    for i in tl.static_range(len(tensors)):
+        header = table + 3 + 9 * i
+        column = tl.program_id(0) % columns - tl.load(header)
+        if (column >= 0) & (column < tl.load(header + 1)):
+            h = tl.load(header + 2) + column
+            _move_rows(tensors[i], buffer, table, header, start, h, PACK, (ADDS >> i) & 1, ROWS, BLOCK_DIM)
+
+
+@triton.jit
+def _move_rows(
     x: tl.tensor,
     buffer: tl.tensor,
     table: tl.tensor,
-    count: tl.int32,
-    first_row: tl.int32,
-    first_head: tl.int32,
-    heads: tl.int32,
-    batch: tl.int32,
-    x_batch: tl.int64,
-    x_row: tl.int64,
-    x_head: tl.int64,
-    DIM: tl.constexpr,
+    header: tl.tensor,
+    start: tl.tensor,
+    h: tl.tensor,
+    PACK: tl.constexpr,
+    ADD: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:
-    """Each program owns some rows of one head of `x`, and visits the patches that touch them."""
-    start = first_row + (tl.program_id(0) // heads).to(tl.int64) * ROWS
-    h = first_head + (tl.program_id(0) % heads).to(tl.int64)
+    """Visits the patches that touch head `h` of the rows from `start`."""
+    batch, patches, dim = tl.load(table + 2), table + tl.load(header + 3), tl.load(header + 8)
     b = tl.program_id(1).to(tl.int64)
     t = start + tl.arange(0, ROWS)[:, None]
     d = tl.arange(0, BLOCK_DIM)[None, :]
-    here = x + (b * x_batch + t * x_row + h * x_head) * 8 + d
+    here = x + (b * tl.load(header + 5) + t * tl.load(header + 6) + h * tl.load(header + 7)) * 8 + d
+    whole = d < dim.to(tl.int32) * 8
     total = tl.zeros((ROWS, BLOCK_DIM), tl.float32)
     visits = tl.zeros((ROWS, 1), tl.int32)
-    for i in range(count):
-        patch = table + 6 * i
+    for i in range(tl.load(header + 4).to(tl.int32)):
+        patch = patches + 6 * i
         row, rows, head, width = tl.load(patch), tl.load(patch + 1), tl.load(patch + 2), tl.load(patch + 5)
         if (h >= head) & (h < head + tl.load(patch + 3)) & (start < row + rows) & (start + ROWS > row):
             inside = (t >= row) & (t < row + rows)
-            eighths = tl.load(patch + 4) // 8 + ((t - row) * batch + b) * (width // 8) + (h - head) * (DIM // 8)
+            eighths = tl.load(patch + 4) // 8 + ((t - row) * batch + b) * (width // 8) + (h - head) * dim
             there = buffer + eighths * 8 + d
-            mask = inside & (d < DIM)
-            if MODE == "pack":
+            mask = inside & whole
+            if PACK:
                 tl.store(there, tl.load(here, mask), mask)
-            elif MODE == "unpack":
-                tl.store(here, tl.load(there, mask), mask)
-            else:
+            elif ADD:
                 total += tl.load(there, mask, 0.0).to(tl.float32)
                 visits += inside.to(tl.int32)
-    if MODE == "add":
-        touched = (visits > 0) & (d < DIM)
+            else:
+                tl.store(here, tl.load(there, mask), mask)
+    if ADD:
+        touched = (visits > 0) & whole
         tl.store(here, total + tl.load(here, touched).to(tl.float32), touched)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -32,30 +33,31 @@ class Patch(NamedTuple):
         return buffer.as_strided(shape, strides, self.offset)
 
 
+Patches = tuple[tuple[Patch, ...], ...]  # for each of some tensors
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums are kept."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def pack(x: Tensor, buffer: Tensor, patches: tuple[Patch, ...]) -> None:
-    if not patches:
-        return
-    if fused := _fused(x):
-        return fused.move(x, buffer, patches, "pack")
-    for patch in patches:
-        patch.view(buffer, len(x), x.shape[-1]).copy_(patch.inside(x))
+def pack(tensors: Sequence[Tensor], buffer: Tensor, patches: Patches) -> None:
+    if fused := _fused(buffer):
+        return fused.move(tensors, buffer, patches, None)
+    for x, own in zip(tensors, patches, strict=True):
+        for patch in own:
+            patch.view(buffer, len(x), x.shape[3]).copy_(patch.inside(x))
 
 
-def unpack(x: Tensor, buffer: Tensor, patches: tuple[Patch, ...], *, add: bool) -> None:
-    """Fills the patches of `x`. With `add` it adds to them, and sums overlapping patches before it rounds."""
-    if not patches:
-        return
-    if fused := _fused(x):
-        return fused.move(x, buffer, patches, "add" if add else "unpack")
-    total = x.to(wide(x.dtype)) if add else x
-    for patch in patches:
-        (Tensor.add_ if add else Tensor.copy_)(patch.inside(total), patch.view(buffer, len(x), x.shape[-1]))
-    x.copy_(total)
+def unpack(tensors: Sequence[Tensor], buffer: Tensor, patches: Patches, adds: Sequence[bool]) -> None:
+    """Fills the tensors' patches. Where it adds to them, it sums overlapping patches before it rounds."""
+    if fused := _fused(buffer):
+        return fused.move(tensors, buffer, patches, tuple(adds))
+    for x, own, add in zip(tensors, patches, adds, strict=True):
+        total = x.to(wide(x.dtype)) if add and own else x
+        for patch in own:
+            (Tensor.add_ if add else Tensor.copy_)(patch.inside(total), patch.view(buffer, len(x), x.shape[3]))
+        x.copy_(total)
 
 
 def merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:

@@ -104,7 +104,7 @@ class RankCosts:
         stage = rows * 2 * (q + kv) * head
         saved = rows * 2 * sum(len(group.q) + len(group.kv) * group.first for group in mine) * head * training
         exchange = saved + stage * min(len(stages) + 0.5, 3) if ulysses > 1 else 0
-        wave = max(wave.rows + wave.gradient_rows * training for wave in self.ring.waves) * 2 * kv * head
+        wave = max(wave.rows + (wave.rows + wave.inbox_rows) * training for wave in self.ring.waves) * 2 * kv * head
         waves = wave * min(1 + self.ring.lookahead, len(stages) * len(self.waves))
         keys = max((size.keys for sizes in (self.local, *self.waves) for size in sizes), default=0)
         # The backward kernels sum dQ, and with grouped heads dK and dV, in buffers of their own.
