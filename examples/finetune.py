@@ -21,6 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import usp
+from usp.mesh import share_gpu
 
 try:
     usp.hf.require_extra()
@@ -58,8 +59,7 @@ def start_ranks() -> torch.device:
     gpus = torch.cuda.device_count()
     device = torch.device(f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu")
     if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
-        # NCCL lets ranks share a GPU only if it takes them for separate hosts. It is correct, and no faster than one.
-        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+        share_gpu(os.environ["RANK"])  # correct, and no faster than one rank
     if gpus:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if gpus else "gloo")

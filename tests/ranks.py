@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from usp.mesh import share_gpu
+
 
 def run_ranks(world_size, function, *args, backend="gloo", init=True, timeout=300):
     """Returns `function(*args)` from each rank, and raises with the traceback of the first that fails.
@@ -62,9 +64,8 @@ def _rank_main(pipe, settings, function, args):
     try:
         if backend == "nccl":
             if torch.cuda.device_count() < world_size:
-                # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-                os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
-                os.environ.update(NCCL_IB_DISABLE="1", LOCAL_RANK="0")
+                share_gpu(rank)
+                os.environ["LOCAL_RANK"] = "0"
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if init:
             dist.init_process_group(backend, timeout=timedelta(seconds=timeout))

@@ -84,6 +84,11 @@ def default_group() -> ProcessGroup | None:
     return None
 
 
+def share_gpu(rank: int | str) -> None:
+    """Lets this rank use the same GPU as others, which NCCL allows only if it takes them for separate hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+
+
 def split_group(group: ProcessGroup, grid: Grid) -> Groups:
     """Arranges `group` as `grid`. If the group is larger, its consecutive blocks of ranks are replicas."""
 

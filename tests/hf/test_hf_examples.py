@@ -99,11 +99,11 @@ def test_two_machines(model):
     assert losses(outputs[0]) == pytest.approx(forked(1, script), rel=1e-5)
 
 
-# NCCL lets ranks share a GPU only if it takes them for separate hosts.
 SHARE_ONE_GPU = """
-import os, runpy, sys, torch
+import os, runpy, sys, torch, usp.mesh
 if torch.cuda.device_count() < 4:
-    os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
+    usp.mesh.share_gpu(os.environ["RANK"])
+    os.environ["LOCAL_RANK"] = "0"
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

@@ -1,5 +1,6 @@
 """Checks a setting's values, and times it on this rank."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from usp.bench.workloads import Workload
 from usp.verify import Case, differentiate, error, reference
 
 DTYPE = torch.bfloat16
-RUN_MS = 60  # short calls are repeated for about this long
-LONG_MS = 1000  # a call this long is timed once, and any other at least three times
+# A GPU at its power limit starts fast, and then slows for a moment in each second. So calls are timed for that long.
+RUN_MS = 1000
 WRONG_ABOVE = 0.02  # a few times bfloat16's rounding, and far below the error of a wrong mask
 
 
@@ -66,19 +67,23 @@ def _truths(work: Workload, device: torch.device) -> tuple[Case, list[Tensor], l
     return case, inputs, [torch.cat(each, dim=2) for each in zip(*parts, strict=True)]
 
 
-def time_setting(setting: Setting, work: Workload, device: torch.device, together: bool = False) -> Timing:
+def time_setting(
+    setting: Setting, work: Workload, device: torch.device, *, together: bool = False, brief: bool = False
+) -> Timing:
     indices, attend = setting.prepare(work, device)
-    return _time(attend, len(indices), work, device, together)
+    return _time(attend, len(indices), work, device, together, brief)
 
 
 def time_floor(kernel: str, work: Workload, device: torch.device) -> float:
     """The kernel's time on the whole input, over the number of ranks."""
     blocks.serving.kernel = kernel
-    return _time(whole_input(work, device), work.tokens, work, device, together=False).total_ms / work.ranks
+    return _time(whole_input(work, device), work.tokens, work, device, False, False).total_ms / work.ranks
 
 
-def _time(attend: Callable[..., Tensor], tokens: int, work: Workload, device: torch.device, together: bool) -> Timing:
-    """The median of calls that follow each other with no pause, so that Python's time shows only if it is the limit."""
+def _time(
+    attend: Callable[..., Tensor], tokens: int, work: Workload, device: torch.device, together: bool, brief: bool
+) -> Timing:
+    """The mean of calls that follow each other with no pause, so that Python's time shows only if it is the limit."""
     heads = work.heads, work.kv_heads, work.kv_heads, work.heads
     *qkv, dout = (torch.randn(1, tokens, n, work.dim, dtype=DTYPE, device=device) for n in heads)
     for x in qkv:
@@ -100,7 +105,9 @@ def _time(attend: Callable[..., Tensor], tokens: int, work: Workload, device: to
             out = attend(*qkv)
             marks.append(now())
             if work.backward:
-                torch.autograd.grad(out, qkv, dout)
+                # A model hands its backward to autograd's thread once, and not in each layer.
+                with torch.autograd.set_multithreading_enabled(False):
+                    torch.autograd.grad(out, qkv, dout)
             del out
             marks.append(now())
         if cuda:
@@ -114,6 +121,9 @@ def _time(attend: Callable[..., Tensor], tokens: int, work: Workload, device: to
         torch.cuda.reset_peak_memory_stats()
     spans = run(1)
     peak = torch.cuda.max_memory_allocated() - before if cuda else 0
-    if together or sum(spans) < LONG_MS:
-        spans += run(2 if together else 2 + int(RUN_MS / sum(spans)))
-    return Timing(statistics.median(spans[::2]), statistics.median(spans[1::2]) * work.backward, sum(sent), peak)
+    longest = torch.tensor(sum(spans), device=device)
+    if together:
+        dist.all_reduce(longest, dist.ReduceOp.MAX)
+    if longest < RUN_MS:
+        spans = run(math.ceil(RUN_MS / longest) if cuda and not brief else 2)
+    return Timing(statistics.mean(spans[::2]), statistics.mean(spans[1::2]) * work.backward, sum(sent), peak)

@@ -1,9 +1,8 @@
 """Runs workloads, on a job's ranks or as a replay of its ranks in turn."""
 
 import math
-import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from usp.heads import split_heads
 from usp.kernels import able_kernels
 from usp.kernels.base import Feature, Needs
 from usp.layout import Grid
+from usp.mesh import share_gpu
 
 CHECK_RANKS = 4
 Trial = tuple[Workload, Setting]
@@ -67,8 +67,7 @@ def check(all_trials: Sequence[Trial], device: torch.device) -> dict[Trial, bool
 
 
 def _check_rank(rank: int, ranks: int, folder: str, distinct: list[Trial], device: torch.device, results: Any) -> None:
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+    share_gpu(rank)
     torch.set_num_threads(1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -90,9 +89,14 @@ def measure(work: Workload, setting: Setting, device: torch.device) -> dict[str,
     if dist.is_initialized():
         timings: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(timings, time_setting(setting, work, device, together=True))
+        slowest = max(timings, key=lambda timing: timing.total_ms)
     else:
-        timings = list(_replays(work, setting, device))
-    slowest = max(timings, key=lambda timing: timing.total_ms)
+        ranks = _contenders(work, setting)
+        timings = [_replay(work, setting, device, rank, brief=len(ranks) > 1) for rank in ranks]
+        slowest = timings[0]
+        if len(ranks) > 1:  # timed anew, since the largest of noisy times is too large
+            rank, _ = max(zip(ranks, timings, strict=True), key=lambda pair: pair[1].total_ms)
+            slowest = _replay(work, setting, device, rank, brief=False)
     return {
         **asdict(setting),
         "forward_ms": slowest.forward_ms,
@@ -102,8 +106,13 @@ def measure(work: Workload, setting: Setting, device: torch.device) -> dict[str,
     }
 
 
-def _replays(work: Workload, setting: Setting, device: torch.device) -> Iterator[Timing]:
-    """Replays each ring rank that can be the slowest, at the Ulysses rank with the most heads.
+def _replay(work: Workload, setting: Setting, device: torch.device, rank: int, brief: bool) -> Timing:
+    with replayed(setting.grid.size, rank):
+        return time_setting(setting, work, device, brief=brief)
+
+
+def _contenders(work: Workload, setting: Setting) -> list[int]:
+    """Each ring rank that can be the slowest, at the Ulysses rank with the most heads.
 
     With one document and no window, work and bytes change steadily along the ring, so the first and the last stand
     for all. Zigzag peers give every rank the same part of every document.
@@ -112,6 +121,4 @@ def _replays(work: Workload, setting: Setting, device: torch.device) -> Iterator
     loads = [(len(mine), mine[-1] // ratio - mine[0] // ratio) for mine in split_heads(work.heads, grid.ulysses)]
     u = loads.index(max(loads)) if setting.library == "usp" else 0
     varied = (len(work.lengths) > 1 or work.window >= 0) and setting.variant != "zigzag"
-    for r in range(grid.ring) if varied else sorted({0, grid.ring - 1}):
-        with replayed(grid.size, grid.rank(r, u)):
-            yield time_setting(setting, work, device)
+    return [grid.rank(r, u) for r in (range(grid.ring) if varied else sorted({0, grid.ring - 1}))]
