@@ -80,12 +80,9 @@ class RankCosts:
         arrive = leave = Transfer()
         if len(stage) > 1:
             shard = self.rows / len(stage)
-            tensors = (1, 3) if backward else (3, 1)
-            arrive = Transfer(
-                self._copy(2 * shard * sum(arriving), tensors[0] + EXCHANGE_LAUNCHES), traffic.exchange(arriving)
-            )
+            arrive = Transfer(self._copy(2 * shard * sum(arriving), 1 + EXCHANGE_LAUNCHES), traffic.exchange(arriving))
             leave = Transfer(
-                Work(0, EXCHANGE_LAUNCHES), traffic.exchange(leaving), self._copy(2 * shard * sum(leaving), tensors[1])
+                Work(0, EXCHANGE_LAUNCHES), traffic.exchange(leaving), self._copy(2 * shard * sum(leaving), 1)
             )
         local = self._attend(self.local, stage, backward)
         if self.ring.merges:  # sums are zeroed, and rounded in the end
@@ -101,17 +98,19 @@ class RankCosts:
         head, mine = self.head * shape.itemsize, [stage[self.u] for stage in stages]
         q, kv = max(len(group.q) for group in mine), max(len(group.kv) for group in mine)
         shards = -(-rows // ulysses) * 2 * (shape.heads + shape.kv_heads) * head * (1 + training)
-        stage = rows * 2 * (q + kv) * head
         saved = rows * 2 * sum(len(group.q) + len(group.kv) * group.first for group in mine) * head * training
-        exchange = saved + stage * min(len(stages) + 0.5, 3) if ulysses > 1 else 0
-        wave = max(wave.rows + (wave.rows + wave.inbox_rows) * training for wave in self.ring.waves) * 2 * kv * head
-        waves = wave * min(1 + self.ring.lookahead, len(stages) * len(self.waves))
+        exchange = 0.0
+        if ulysses > 1:  # head groups on their way in and out, less the results that are not yet made at the peak
+            exchange = saved + rows * 2 * (q + kv) * head * min(len(stages) * 0.8, 2)
+            exchange -= -(-rows // ulysses) * (shape.heads + 2 * shape.kv_heads * training) * head / 2
+        wave = max(wave.rows * (1 + training) + wave.inbox_rows * training / 2 for wave in self.ring.waves)
+        waves = (wave * min(1 + self.ring.lookahead, len(stages) * len(self.waves)) + self.ring.outbox_rows) * 2 * kv
         keys = max((size.keys for sizes in (self.local, *self.waves) for size in sizes), default=0)
         # The backward kernels sum dQ, and with grouped heads dK and dV, in buffers of their own.
         sums = (rows * q + 2 * keys * kv * (q > kv)) * self.head * SUM * training
         if self.ring.merges:
-            sums += rows * (q + 2 * kv * training) * self.head * (SUM + shape.itemsize)
-        return int(shards + exchange + waves + sums)
+            sums += rows * (q + 2 * kv * training) * self.head * SUM
+        return int(shards + exchange + waves * head + sums)
 
     def _wave(
         self, wave: Wave, steps: range, sizes: list[Size], stage: Stage, traffic: Traffic, backward: bool
@@ -121,8 +120,10 @@ class RankCosts:
             return WaveCost(Transfer(), attend, Transfer())
         trip, width = traffic.wave(steps, widths), widths[self.u]
         issue = 1 + MESSAGE_LAUNCHES * (len(wave.sends) + len(wave.receives))
-        fetch = Transfer(self._copy(2 * _rows(wave.own) * width, 2 + issue), trip)
-        back = Transfer(Work(0, issue), trip, self._copy(3 * _rows(wave.collect) * width, 2))
+        packed = _rows(wave.own) + self.ring.outbox_rows / len(self.waves)
+        fetch = Transfer(self._copy(2 * packed * width, 1 + issue), trip)
+        own, returned = (3 * _rows(moves) * width for moves in (wave.read, wave.collect))
+        back = Transfer(self._copy(own, 1 + issue), trip, self._copy(returned, 1))
         return WaveCost(fetch, attend, back if backward else Transfer())
 
     def _attend(self, sizes: list[Size], stage: Stage, backward: bool) -> Work:

@@ -7,7 +7,7 @@ from usp.planner.cluster import Cluster, Device, Link, Speed
 EDGE_KEYS = 550
 FLASH2_SHARE = 0.6  # of the GPU's peak
 COPY_SHARE = 0.7  # of the memory's peak
-LAUNCH_US = 80
+LAUNCH_US = 55
 NODE_SIZE = 8
 ETHERNET_GBIT = 100
 

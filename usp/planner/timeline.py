@@ -1,7 +1,8 @@
-"""When a pass ends: the pipeline of `usp.function` and `usp.ring`, run on clocks instead of tensors."""
+"""When a pass ends: the pipeline of `usp.ulysses` and `usp.ring`, run on clocks instead of tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from usp.pipeline import ahead
@@ -58,8 +59,10 @@ class Timeline:
         """Each wave stands for `repeats` like it."""
 
         def fetched() -> Iterator[tuple[StageCost, int, float]]:
-            for stage, arrival in ahead((stage, self._start(stage.arrive, "ulysses")) for stage in stages):
+            arrival = self._start(stages[0].arrive, "ulysses")
+            for stage, following in zip_longest(stages, stages[1:]):
                 self._wait(stage.arrive, arrival)
+                arrival = self._start(following.arrive, "ulysses") if following else 0.0
                 for i, wave in enumerate(stage.waves):
                     yield stage, i, self._start(wave.fetch, "ring")
 

@@ -72,7 +72,7 @@ def _core_heads(turn: Turn, grid: Grid) -> int:
     if grid.ulysses > 1 and turn.kv_heads % grid.ulysses and grid.ulysses % turn.kv_heads:
         kv += grid.ulysses  # a rank's heads straddle one more K/V head
     waves = (0, 6, 14)[min(grid.ring, 3) - 1] * min(kv, 2 * grid.ulysses)
-    return waves + (5 * q + 6 * kv if grid.ulysses > 1 else (2 if grid.ring > 1 else 1) * (q + 2 * kv))
+    return waves + (4 * q + 5 * kv if grid.ulysses > 1 else (2 if grid.ring > 1 else 1) * (q + 2 * kv))
 
 
 @dataclass(frozen=True)
