@@ -38,6 +38,8 @@ def every_mesh(ranks):
             with cut(name):
                 for _ in range(6):
                     check(attn, random_case(next(seeds), ranks))
+                # Only in half precision do the sums and the messages differ in dtype.
+                check(attn, Case((131,), heads=8, kv_heads=2, dtype=torch.bfloat16, sinks=True, seed=next(seeds)))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 8])

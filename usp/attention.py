@@ -183,7 +183,8 @@ class USPAttention(nn.Module):
 
     def _run(self, request: Request, groups: Groups, pattern: Pattern) -> Tensor:
         out, kernel = request.run(groups, pattern)
-        self.kernel_name = kernel.name
+        if kernel.name != self.kernel_name:  # a module's attributes are slow to set
+            self.kernel_name = kernel.name
         return out
 
     def _run_shards(self, request: Request, counts: Counts, key_counts: Counts) -> Tensor:
@@ -229,7 +230,8 @@ class USPAttention(nn.Module):
                 )
         if len(layouts[0].lengths) != len(layouts[1].lengths):
             raise ValueError("layout and key_layout must have the same number of documents.")
-        self._expects_layout = True
+        if not self._expects_layout:
+            self._expects_layout = True
         return layouts
 
     def _agree(self, request: Request, layouts: list[Layout], more: dict | None = None) -> tuple[Counts, Counts]:

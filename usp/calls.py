@@ -11,8 +11,7 @@ OPEN = (-1, -1)
 CAUSAL = (-1, 0)
 
 
-@dataclass(frozen=True)
-class Mask:
+class Mask(NamedTuple):
     """Query i of a document sees keys i - left to i + right, with -1 for no limit.
 
     Where a document has more or fewer keys than queries, their ends are aligned, as in flash-attn.
@@ -43,8 +42,7 @@ class Mask:
         return upper - (0 if self.left < 0 else below(-self.left))
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """The calls that a kernel can take."""
 
     packed: bool = True  # several blocks in a call

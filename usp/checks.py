@@ -37,17 +37,18 @@ def tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             raise ValueError(f"{name} must be [batch, tokens, heads, dim], not {tuple(x.shape)}.")
         if x.dtype not in DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, not {x.dtype}.")
-    if not q.device == k.device == v.device:
+    device = q.device
+    if not device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one device, not on {q.device}, {k.device} and {v.device}.")
-    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(q.device.type)
+    if torch.is_autocast_enabled(device.type) and q.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device.type)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}. Cast them.")
-    (batch, _, heads, dim), kv_heads = q.shape, k.shape[2]
-    if k.shape[:3] != v.shape[:3] or (batch, dim) != (k.shape[0], k.shape[3]):
+    (batch, _, heads, dim), (_, keys, kv_heads, _), value_dim = q.shape, k.shape, v.shape[3]
+    if (k.shape, v.shape) != ((batch, keys, kv_heads, dim), (batch, keys, kv_heads, value_dim)):
         problem = "k and v need the same tokens and heads, q and k the same dim, and all the same batch"
-    elif 0 in (batch, heads, kv_heads, dim, v.shape[3]):
+    elif 0 in (batch, heads, kv_heads, dim, value_dim):
         problem = "only the tokens may be empty"
     elif heads % kv_heads:
         problem = f"{kv_heads} K/V heads do not divide {heads} query heads"
@@ -61,14 +62,14 @@ def window(causal: Any, window_size: Any) -> tuple[int, int]:
     """How far a query sees to its left and right."""
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, not {causal!r}.")
-    if not isinstance(window_size, Sequence) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, Sequence)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), with -1 for an open side, not {window_size!r}.")
-    left, right = (integer("Each side of window_size", side, -1) for side in window_size)
+    left, right = [integer("Each side of window_size", side, -1) for side in window_size]
     return left, 0 if causal else right
 
 
 def number(name: str, value: Any, least: float, below: float) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool):
+    if not isinstance(value, (float, Real)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python number, not {value!r}. To learn a scale, multiply q by it.")
     if not least <= float(value) < below:
         raise ValueError(f"{name} must be at least {least:g} and below {below:g}, not {value}.")

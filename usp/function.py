@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from usp.buffer import Buffer
 from usp.heads import HeadGroup, Stage
 from usp.kernels.base import Kernel, Scores
 from usp.kernels.moves import dots, merge, wide
@@ -18,6 +18,7 @@ from usp.mesh import Groups
 from usp.ring import Ring, Work
 from usp.schedule import Schedule
 from usp.ulysses import Departures, arrivals
+from usp.waves import Move
 
 
 class Kept:
@@ -49,8 +50,7 @@ class Kept:
             raise ValueError("The output that this Kept holds was changed in place. Change a copy of it.")
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """All of a pass but its tensors."""
 
     groups: Groups
@@ -108,10 +108,11 @@ class Job:
             return *self.kernel.backward(dout, q, k, v, out, lse, call, self.scores), None
         departures = Departures(self.groups, self.schedule, dout, like)
         dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=lse.dtype)
+        shares = _Shares([stage[self.schedule.u] for stage in self.stages])
 
-        def open_results(stage: Stage, shapes: list[torch.Size]) -> list[Tensor]:
-            results = departures.open(stage)
-            return results if stage[self.schedule.u].last else [results[0], *map(dout.new_empty, shapes)]
+        def open_results(stage: Stage, inputs: list[Tensor]) -> list[Tensor]:
+            results, group = departures.open(stage), stage[self.schedule.u]
+            return results if group.last else [results[0], *shares.open(group, inputs)]
 
         def works() -> Iterator[Work]:
             shards = saved.pop() if sharded else []
@@ -119,15 +120,14 @@ class Job:
             del shards
             for stage, inputs in zip(self.stages, arriving, strict=True):
                 inputs += [] if sharded else saved.pop(0)
-                work = self._work(stage, inputs, lse, partial(open_results, stage, [x.shape for x in inputs[3:]]))
+                work = self._work(stage, inputs, lse, partial(open_results, stage, inputs))
                 if sinks is not None and dsinks is not None:
                     mine = self._heads(stage)
                     dsinks[mine] = -((sinks[mine, None] - work.lse).exp_() * dots(*inputs[:2])).sum((0, 2))
                 yield work
 
-        carried: list[Tensor] = []
         for stage, work in zip(self.stages, self.ring.backward(works()), strict=True):
-            _carry(carried, work.take()[1:], stage[self.schedule.u])
+            shares.close(stage[self.schedule.u], work.take()[1:])
             departures.send()
         return *departures.finish(), dsinks
 
@@ -158,15 +158,24 @@ class Job:
         return Work(inputs, lse.narrow(1, first, len(heads)), scores, results)
 
 
-def _carry(carried: list[Tensor], grads: list[Tensor], group: HeadGroup) -> None:
-    """Sums dK and dV over the groups that share a K/V head, into those of the last, and rounds them once."""
-    if group.first:
-        carried[:] = [] if group.last else grads
-    elif group.last:
-        for grad in grads:
-            torch.add(carried.pop(0), grad, out=grad)
-    else:
-        carried[:] = [carried.pop(0).to(wide(grad.dtype)).add_(grad) for grad in grads]
+class _Shares:
+    """dK and dV of a K/V head that several head groups read. The last adds the others' to its own, and rounds once."""
+
+    def __init__(self, groups: list[HeadGroup]) -> None:
+        self.groups = groups
+
+    def open(self, group: HeadGroup, inputs: list[Tensor]) -> list[Tensor]:
+        """Where a group that is not the last writes."""
+        readers, rows = [each for each in self.groups if each.kv == group.kv], inputs[-1].shape[1]
+        if group.first:
+            self.moves = tuple(Move(0, i * rows, rows) for i in range(len(readers) - 1))
+            self.buffer = Buffer(inputs, len(self.moves) * rows)
+        return [x.narrow(1, readers.index(group) * rows, rows) for x in self.buffer.kv()]
+
+    def close(self, group: HeadGroup, grads: list[Tensor]) -> None:
+        if group.last and not group.first:
+            self.buffer.add_to(grads, self.moves)
+            del self.buffer
 
 
 class Attend(torch.autograd.Function):

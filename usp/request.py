@@ -63,8 +63,10 @@ class Request:
             Feature.DETERMINISM: torch.are_deterministic_algorithms_enabled(),
         }
         features = frozenset(feature for feature, present in used.items() if present)
-        dim = max(q.shape[3], v.shape[3])
-        self.kernels = able_kernels(kernel, Needs(q.device, q.dtype, dim + _padding(dim), features))
+        (batch, _, heads, dim), (_, _, kv_heads, value_dim) = q.shape, v.shape
+        dims = dim + _padding(dim), value_dim + _padding(value_dim)
+        self.shape = Shape(batch, heads, kv_heads, *dims, q.itemsize, self.scores.dropout_p > 0)
+        self.kernels = able_kernels(kernel, Needs(q.device, q.dtype, max(dims), features))
 
     def fields(self) -> dict[str, Any]:
         """What the ranks have to agree on."""
@@ -109,10 +111,9 @@ class Request:
             seed = hash((int(torch.randint(2**62, (), device="cpu")), dist.get_rank() if dist.is_initialized() else 0))
             scores = scores._replace(seed=keep.seed if keep and keep.out is not None else seed % 2**62)
         kernel = choose_kernel(self.kernels, pattern.keys.longest)
-        shape = Shape(q.shape[0], q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.itemsize, scores.dropout_p > 0)
         pace = PACES["cpu" if q.is_cpu else "cuda"]
         jobs = [
-            Job(groups, make_schedule(pattern, shape, groups.rank, kernel.form, pace, backward), kernel, scores)
+            Job(groups, make_schedule(pattern, self.shape, groups.rank, kernel.form, pace, backward), kernel, scores)
             for backward in ((False, True) if self.differentiable else (False,))
         ]
         with without_autocast(q), torch.cuda.device_of(q):

@@ -6,19 +6,19 @@ the next wave before it attends to the present one. All ranks issue their transf
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from usp.buffer import Buffer
 from usp.calls import Call
 from usp.kernels.base import Kernel, Scores
-from usp.kernels.moves import Patch, Patches, merge, pack, unpack, wide
+from usp.kernels.moves import merge, wide
 from usp.mesh import Groups
 from usp.pipeline import ahead
-from usp.waves import Move, RingSchedule, Transfer
+from usp.waves import RingSchedule
 
 
 @dataclass
@@ -40,58 +40,6 @@ class Work:
         """The results of work that is done."""
         self.sums.clear()
         return vars(self).pop("results")
-
-
-class Buffer:
-    """Rows of K and V, or of their gradients, side by side so that any run of rows is one message."""
-
-    def __init__(self, like: Sequence[Tensor], rows: int) -> None:
-        k, v = like[-2:]
-        self.rows, self.batch, self.heads, self.dims = rows, k.shape[0], k.shape[2], (k.shape[3], v.shape[3])
-        self.row_size = self.batch * self.heads * sum(self.dims)
-        self.data = k.new_empty(rows * self.row_size)
-        self.requests: list[dist.Work] = []
-
-    def kv(self) -> list[Tensor]:
-        pairs = zip(self.patches((Move(0, 0, self.rows),)), self.dims, strict=True)
-        return [patch.view(self.data, self.batch, dim) for (patch,), dim in pairs]
-
-    def patches(self, moves: tuple[Move, ...]) -> Patches:
-        return _patches(moves, self.batch, self.heads, self.dims)
-
-    def fill(self, kv: Sequence[Tensor], moves: tuple[Move, ...]) -> None:
-        if moves and self.heads:
-            pack(kv, self.data, self.patches(moves))
-
-    def add_to(self, kv: Sequence[Tensor], moves: tuple[Move, ...]) -> None:
-        if moves and self.heads:
-            unpack(kv, self.data, self.patches(moves), (True, True))
-
-    def transfer(
-        self, groups: Groups, receives: Sequence[Transfer], source: "Buffer", sends: Sequence[Transfer]
-    ) -> None:
-        size, self.source = self.row_size, source.data
-        ops = [
-            dist.P2POp(op, data[rows.start * size : rows.stop * size], None, groups.ring, 0, peer)
-            for op, data, transfers in ((dist.irecv, self.data, receives), (dist.isend, self.source, sends))
-            for peer, rows in transfers
-            if size
-        ]
-        self.requests = dist.batch_isend_irecv(ops) if ops else []
-
-    def wait(self) -> None:
-        while self.requests:
-            self.requests.pop().wait()
-        del self.source
-
-
-@lru_cache(maxsize=1024)
-def _patches(moves: tuple[Move, ...], batch: int, heads: int, dims: tuple[int, int]) -> Patches:
-    width = heads * sum(dims)
-    return tuple(
-        tuple(Patch(move.local, move.size, 0, heads, move.staged * batch * width + column, width) for move in moves)
-        for column in (0, heads * dims[0])
-    )
 
 
 @dataclass(frozen=True)
@@ -155,13 +103,13 @@ class Ring:
             if wave.calls:
                 self._differentiate(work, staged.kv(), partial.kv(), wave.calls, wave.unwritten, i)
             del staged
-            if i == len(schedule.waves) - 1:
-                work.inputs.clear()
-                _finish(work, 1)
-            inbox = Buffer(work.sums, wave.inbox_rows)
+            inbox = Buffer(work.inputs, wave.inbox_rows)
             inbox.transfer(self.groups, wave.returns, partial, wave.receives)
             partial.add_to(work.sums[1:], wave.read)
             del partial
+            if i == len(schedule.waves) - 1:
+                work.inputs.clear()
+                _finish(work, 1)
             yield work, i, inbox
             del inbox
 

@@ -31,7 +31,7 @@ class Pace(NamedTuple):
     unit_flops: float  # the least work that outlasts the Python of a unit: one wave of one head group
     stage_tiles: int  # the least query tiles in a forward call, for its last ones not to leave the device idle
     stage_bytes: int  # the queries of a head group, above which it is cut however little work it has
-    wave_bytes: int  # a wave should receive at most this, or half the size of the rank's queries if that is more
+    wave_bytes: int  # a wave should receive at most this, or a third of the rank's Q, K and V if that is more
     max_units: int = 8  # more than these hide no more
 
 
@@ -99,7 +99,7 @@ _ring_schedule = lru_cache(maxsize=2)(ring_schedule)  # the two passes often hav
 def cut_work(pattern: Pattern, shape: Shape, pace: Pace, backward: bool) -> tuple[tuple[Stage, ...], int, bool]:
     """The head groups, the number of waves, and whether local keys come first. All ranks find the same.
 
-    Backward has more work and more buffers, and spreads over keys and not queries, so it cuts forward's groups finer.
+    Backward has more work and more buffers, and on a ring more keys to spread over, so it cuts forward's groups finer.
     """
     grid, rows, remote = pattern.queries.grid, max(pattern.queries.rows), max(pattern.remote_rows)
     heads = -(-shape.heads // grid.ulysses)
@@ -110,16 +110,20 @@ def cut_work(pattern: Pattern, shape: Shape, pace: Pace, backward: bool) -> tupl
         units /= 1 + exchanges / 2 + (len(pattern.queries.lengths) > 1)
 
     head_bytes = shape.batch * (shape.dim + shape.value_dim) * shape.itemsize  # of one row of one K/V head
-    budget = max(pace.wave_bytes, query_bytes // 2, 1)
-    wanted = max(pace.max_units, -(-remote * head_bytes * -(-shape.kv_heads // grid.ulysses) // budget))
+    kv_heads = -(-shape.kv_heads // grid.ulysses)
+    budget = max(pace.wave_bytes, (query_bytes + rows * kv_heads * head_bytes) // 3, 1)
+    wanted = max(pace.max_units, -(-remote * kv_heads * head_bytes // budget))
 
     # A tile of queries runs on one multiprocessor, so the work is counted in tiles that see the most keys.
     left, right, longest = pattern.mask.left, pattern.mask.right, pattern.keys.longest
     tiles = math.ceil(area / TILE / max(1, longest if min(left, right) < 0 else min(longest, left + right + 1)))
-    counts = [max(query_bytes // pace.stage_bytes, min(int(units), wanted, tiles // pace.stage_tiles))]
+    # With no mask there are no short tiles to fill a call's last round, so it needs more rounds.
+    unmasked = max(left, right) < 0
+    filling = int(tiles / pace.stage_tiles / (1.5 if unmasked else 1))
+    counts = [max(query_bytes // pace.stage_bytes, min(int(units), wanted, filling))]
     if backward and not shape.dropout:
         units *= BACKWARD_WORK
-        counts.append(min(int(units), wanted))
+        counts.append(min(int(units), wanted, filling if unmasked and not remote else wanted))
     elif not shape.dropout:
         budget *= 3  # forward has no gradients of its waves to hold
     # The ring would have to fetch a K/V head again for each group that shared it.

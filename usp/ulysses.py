@@ -5,6 +5,7 @@ Head groups cross one at a time, each under its neighbour's kernels. With one Ul
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -13,7 +14,6 @@ from torch import Tensor
 from usp.heads import Stage
 from usp.kernels.moves import Patch, Patches, pack, unpack
 from usp.mesh import Groups
-from usp.pipeline import ahead
 from usp.schedule import Route, Schedule
 
 Part = tuple[int, tuple[range, ...]]  # a tensor's head dim, and its heads for each Ulysses rank
@@ -24,15 +24,17 @@ def arrivals(groups: Groups, schedule: Schedule, queries: list[Tensor], keys: li
     tensors = queries + keys
 
     def start(stage: Stage) -> list[_AllToAll]:
-        parts = _parts(stage, [x.shape[3] for x in tensors], len(queries), leaving=False)
+        parts = _parts(stage, tuple(x.shape[3] for x in tensors), len(queries), leaving=False)
         return [each.scatter(tensors) for each in _all_to_alls(groups, schedule, tensors[0], parts, len(queries))]
 
     if not schedule.exchanges:
         yield from (_slices(stage, tensors, len(queries)) for stage in schedule.stages)
         return
     shared: list[Tensor] = []
-    for stage, started in zip(schedule.stages, ahead(map(start, schedule.stages)), strict=True):
+    started = start(schedule.stages[0])
+    for stage, following in zip_longest(schedule.stages, schedule.stages[1:]):
         views = [view for each in started for view in each.arrived()]
+        started = start(following) if following else []  # no sooner, or the two would share the link
         if not stage[schedule.u].first:
             views[len(queries) :] = shared
         shared = [] if stage[schedule.u].last else views[len(queries) :]
@@ -49,30 +51,31 @@ class Departures:
         self.groups, self.schedule, self.like, self.shapes = groups, schedule, like, shapes
         self.shards = [] if schedule.exchanges else [like.new_empty(shape) for shape in shapes]
         self.opened: list[list[_AllToAll]] = []
-        self.sent: list[_AllToAll] = []
+        self.travelling: list[_AllToAll] = []
+        self.back: list[_AllToAll] = []
 
     def open(self, stage: Stage) -> list[Tensor]:
         """Where the ring writes the results of this group, which is the next."""
         if self.shards:
             return _slices(stage, self.shards, 1)
-        parts = _parts(stage, [shape[3] for shape in self.shapes], 1, leaving=True)
+        parts = _parts(stage, tuple(shape[3] for shape in self.shapes), 1, leaving=True)
         self.opened.append(_all_to_alls(self.groups, self.schedule, self.like, parts, 1))
         return [view for each in self.opened[-1] for view in each.views()]
 
     def send(self) -> None:
         """Starts the oldest open group on its way, and frees the ring's side of the one before."""
-        started = [each.gather() for each in self.opened.pop(0)] if self.opened else []
-        for each in self.sent[-len(started) :]:
-            each.left()
-        self.sent += started
+        if self.opened:
+            started = [each.gather() for each in self.opened.pop(0)]
+            self.back += [each.returned() for each in self.travelling]
+            self.travelling = started
 
     def finish(self) -> list[Tensor]:
         # A K/V head that several Ulysses ranks read gets a gradient from each.
         adds = [i > 0 and self.schedule.shares_kv for i in range(len(self.shapes))]
         makers = (self.like.new_zeros if add else self.like.new_empty for add in adds)
         shards = self.shards or [make(shape) for make, shape in zip(makers, self.shapes, strict=True)]
-        for each in self.sent:
-            each.unpack(shards, adds)
+        for each in chain(self.back, map(_AllToAll.returned, self.travelling)):
+            unpack(shards[each.own], each.shard_side, each.patches, adds[each.own])
         return shards
 
 
@@ -83,13 +86,9 @@ def _slices(stage: Stage, tensors: Sequence[Tensor], queries: int) -> list[Tenso
 
 
 @lru_cache(maxsize=256)
-def _heads(stage: Stage, leaving: bool) -> tuple[tuple[range, ...], tuple[range, ...]]:
-    moving = (group.kv if (group.last if leaving else group.first) else range(0) for group in stage)
-    return tuple(group.q for group in stage), tuple(moving)
-
-
-def _parts(stage: Stage, dims: list[int], queries: int, leaving: bool) -> tuple[Part, ...]:
-    q, kv = _heads(stage, leaving)
+def _parts(stage: Stage, dims: tuple[int, ...], queries: int, leaving: bool) -> tuple[Part, ...]:
+    q = tuple(group.q for group in stage)
+    kv = tuple(group.kv if (group.last if leaving else group.first) else range(0) for group in stage)
     return tuple((dim, q if i < queries else kv) for i, dim in enumerate(dims))
 
 
@@ -171,11 +170,7 @@ class _AllToAll:
         )
         return self
 
-    def left(self) -> None:
-        if hasattr(self, "request"):
-            self.request.wait()
-            del self.request, self.ring_side
-
-    def unpack(self, shards: list[Tensor], adds: list[bool]) -> None:
-        self.left()
-        unpack(shards[self.own], self.shard_side, self.patches, adds[self.own])
+    def returned(self) -> "_AllToAll":
+        self.request.wait()
+        del self.request, self.ring_side
+        return self

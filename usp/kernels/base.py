@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from usp.calls import Call, Form
 Into = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class Feature(Enum):
+class Feature(str, Enum):
     PACKING = "packed documents"
     WINDOW = "a window"
     SOFTCAP = "softcap"
@@ -25,8 +24,7 @@ class Feature(Enum):
     DETERMINISM = "torch.use_deterministic_algorithms"
 
 
-@dataclass(frozen=True)
-class Needs:
+class Needs(NamedTuple):
     """What a call asks of its kernel."""
 
     device: torch.device
