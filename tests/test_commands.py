@@ -6,18 +6,16 @@ import json
 import re
 import runpy
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
+from manual import ROOT, blocks
 from ranks import run_ranks
 
 import usp
 from usp import cli
 from usp.bench.replay import replayed
 from usp.kernels.cpu import CpuFlash
-
-ROOT = Path(__file__).parent.parent
 
 
 def output_of(function, *argv):
@@ -40,6 +38,12 @@ def example(name, *argv):
 def test_check():
     text = run_ranks(4, usp_command, "check", "--cpu", "--seq-len", "101", init=False)[0]
     assert text.count(" ok\n") == 15 and "2 × 2" in text and text.endswith("match unsharded attention.\n")
+
+
+@pytest.mark.gpu
+def test_check_over_nccl():
+    text = run_ranks(2, usp_command, "check", backend="nccl", init=False)[0]
+    assert text.count(" ok\n") == 10 and "on cuda" in text and text.endswith("match unsharded attention.\n"), text
 
 
 def test_check_finds_a_wrong_gradient():
@@ -89,9 +93,7 @@ def test_wan_example():
 
 def snippets(page, **names):
     """A page's Python blocks are one program."""
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert blocks
-    exec("\n".join(blocks), names or {})
+    exec("\n".join(blocks(page)), names or {})
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/transformers.md"])

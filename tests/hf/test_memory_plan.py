@@ -2,16 +2,15 @@
 
 import json
 import os
-import re
 import string
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from hf_jobs import use
 from hf_models import documents, make_model, packed
+from manual import blocks
 from ranks import run_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -127,8 +126,7 @@ def _recipe(settings, script, folder):
 
 
 def test_the_recipe_trains_and_its_weights_load_without_usp(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/long-sequences.md").read_text().partition("## Recipe")[2]
-    config, script = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("yaml", "python"))
+    config, script = (blocks("docs/long-sequences.md", language)[-1] for language in ("yaml", "python"))
     config = yaml.safe_load(config)
     settings = config["parallelism_config"] | {"parallelism_config_sp_size": 2}
     settings |= {key: value for key, value in config["fsdp_config"].items() if isinstance(value, str)}
