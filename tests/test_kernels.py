@@ -1,11 +1,12 @@
 """Each kernel on one device, on inputs that have broken kernels or their callers before."""
 
 import importlib.metadata
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from cases import check
+from cases import check, cut
 
 from usp import USPAttention
 from usp.calls import Mask, blocks, make_calls
@@ -104,6 +105,10 @@ FEATURES = {
         [Feature.WINDOW, Feature.PACKING],
     ),
     "alibi": ({"alibi": True, "lengths": (1100,)}, [Feature.ALIBI]),
+    "alibi in a window": (
+        {"alibi": True, "lengths": (500, 300), "key_lengths": (900, 200), "causal": False, "window_size": (400, 90)},
+        [Feature.ALIBI, Feature.WINDOW, Feature.PACKING],
+    ),
 }
 
 
@@ -117,6 +122,20 @@ def test_features(setup, name):
     junk = [torch.full((1 << size,), torch.nan, device=device) for size in range(10, 24)]
     del junk  # what is allocated next and never written is NaN
     check(attn, case, inputs)
+
+
+def test_alibi_slopes_for_each_sample(setup):
+    attn, case, device = setup
+    require(attn.kernel, device, case.dtype, case.dim, Feature.ALIBI)
+    case, slopes = replace(case, batch=2), torch.rand(2, 8, device=device) / 8
+    inputs = case.inputs(device)
+
+    def sloped(attend):
+        return lambda *qkv, **options: attend(*qkv, **options | {"alibi_slopes": slopes})
+
+    truths = differentiate(sloped(reference), case, [x.double() for x in inputs])
+    for x, truth in zip(differentiate(sloped(attn), case, inputs), truths, strict=True):
+        assert error(x, truth, 2) < (1e-5 if device == "cpu" else 0.01)
 
 
 @pytest.mark.parametrize("lengths", [(64,), (40, 24)])
@@ -171,6 +190,29 @@ def test_moves_past_two_billion_elements():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flash4", "flash2", "cudnn", "torch_flash"])
+@pytest.mark.parametrize("pace", ["cuda", "whole"])
+@pytest.mark.parametrize("long", ["queries", "keys"])
+def test_attention_past_two_billion_elements(name, pace, long):
+    """Only rows at the two ends of the long side count, so the reference can do with those."""
+    require(name, "cuda", torch.bfloat16, 128)
+    rows, few, attn = (1 << 19) + 1024, 512, USPAttention(kernel=name)
+    case = Case((few,), heads=32, kv_heads=32, dim=128, dtype=torch.bfloat16, causal=False)
+    small, ends = case.inputs("cuda"), torch.arange(-few // 2, few // 2, device="cuda")
+    inputs, stretched = list(small), (0, 3) if long == "queries" else (1, 2)
+    small[0][..., 0], small[1][..., 0] = 16, 0
+    for i in stretched:
+        inputs[i] = small[i].new_zeros(1, rows, 32, 128)
+        inputs[i][..., 0] = -64 if i == 1 else 0  # other keys have logits of -90, and other queries no gradient
+        inputs[i][:, ends] = small[i]
+    assert inputs[stretched[0]].numel() > 2**31
+    with nullcontext() if pace == "cuda" else cut(pace):
+        results = differentiate(attn, case, inputs)
+    for x, truth in zip(results, differentiate(reference, case, [x.double() for x in small]), strict=True):
+        assert x.isfinite().all() and error(x[:, ends] if x.shape[1] == rows else x, truth, 2) < 0.01
+
+
+@pytest.mark.gpu
 def test_auto_takes_the_fastest_kernel_that_has_the_feature():
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the order below is Hopper's")
@@ -180,7 +222,8 @@ def test_auto_takes_the_fastest_kernel_that_has_the_feature():
     for options, expected in [
         ({}, "flash4" if "flash-attn-4" in installed else "cudnn"),
         ({"dropout_p": 0.1}, "torch_flash"),
-        ({"alibi_slopes": torch.ones(8, device="cuda")}, "tiled"),
+        ({"alibi_slopes": torch.ones(8, device="cuda")}, "flash4" if "flash-attn-4" in installed else "tiled"),
+        ({"alibi_slopes": torch.ones(8, device="cuda"), "softcap": 2.0}, "tiled"),
     ]:
         attn(q, k, v, causal=True, **options)
         assert attn.kernel_name == expected

@@ -18,13 +18,16 @@ def _interface() -> Any:
 
 class Flash4(LibraryKernel):
     name = "flash4"
-    features = frozenset({Feature.PACKING, Feature.WINDOW, Feature.SOFTCAP})
+    features = frozenset({Feature.PACKING, Feature.WINDOW, Feature.SOFTCAP, Feature.ALIBI})
 
     def lacks(self, needs: Needs) -> str | None:
         if reason := gpu_lacks(needs, (9, 10), "a Hopper or Blackwell data-centre GPU") or super().lacks(needs):
             return reason
-        if needs.dim > 128 and torch.cuda.get_device_capability(needs.device)[0] == 10:
+        blackwell = torch.cuda.get_device_capability(needs.device)[0] == 10
+        if needs.dim > 128 and blackwell:
             return "on Blackwell it takes head dims up to 128"
+        if Feature.ALIBI in needs.features and (blackwell or Feature.SOFTCAP in needs.features):
+            return "it takes alibi_slopes only on Hopper, and without softcap"
         try:
             _interface()
         except ImportError as error:
@@ -36,14 +39,14 @@ class Flash4(LibraryKernel):
         return super().takes_dims(q, v) or (q.shape[-1], v.shape[-1], q.shape[-2]) == (192, 128, v.shape[-2])
 
     def launch(self, x: Inputs, into: Tensor | None) -> tuple[Tensor, Tensor]:
-        return _interface()._flash_attn_fwd(x.q, x.k, x.v, out=into, return_lse=True, **_options(x))[:2]
+        return _interface()._flash_attn_fwd(x.q, x.k, x.v, out=into, return_lse=True, **_options(x, False))[:2]
 
     def launch_backward(self, x: Inputs, dout: Tensor, out: Tensor, lse: Tensor, into: Into) -> Sequence[Tensor]:
         dq, dk, dv = into
-        return _interface()._flash_attn_bwd(x.q, x.k, x.v, out, dout, lse, dq=dq, dk=dk, dv=dv, **_options(x))
+        return _interface()._flash_attn_bwd(x.q, x.k, x.v, out, dout, lse, dq=dq, dk=dk, dv=dv, **_options(x, True))
 
 
-def _options(x: Inputs) -> dict[str, Any]:
+def _options(x: Inputs, backward: bool) -> dict[str, Any]:
     left, right = x.call.window
     options = {
         "softmax_scale": x.scores.scale,
@@ -51,6 +54,8 @@ def _options(x: Inputs) -> dict[str, Any]:
         "window_size_left": None if left < 0 else left,
         "window_size_right": None if right < 0 else right,
     }
+    if x.scores.slopes is not None:
+        options |= import_module("usp.kernels.flash4_alibi").options(x, backward)
     if x.cuts[0] is None:
         return options
     # These are only upper bounds, and bounds of a single tile would compile variants of their own.
