@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import usp
 from usp import USPAttention
 from usp.bench import blocks
+from usp.layout import balanced
 from usp.verify import Case, differentiate, error, reference, sharded
 
 
@@ -196,6 +197,27 @@ def joint_text_has_a_length_in_each_sample():
         )
 
 
+def ranks_whose_caches_differ():
+    attn, case = USPAttention(2, 2), Case((16,))
+    layout, inputs = attn.layout(16), case.inputs("cpu")
+    shards = list(map(layout.shard, inputs))
+    if attn.rank == 0:
+        balanced.cache_clear()
+    results = differentiate(lambda *x, **o: attn(*x, layout=layout, key_layout=attn.layout(16), **o), case, shards)
+    close(map(layout.unshard, results), differentiate(reference, case, inputs))
+
+
+def a_retained_graph_gives_the_same_again():
+    attn, case = USPAttention(2, 2), Case((40,))
+    layout, inputs = attn.layout(40), case.inputs("cpu")
+    *qkv, dout = (layout.shard(x).requires_grad_() for x in inputs)
+    with cut("finer in backward"):
+        out = attn(*qkv, layout=layout, causal=True)
+    for retain in (True, False):
+        grads = torch.autograd.grad(out, qkv, dout, retain_graph=retain)
+        close(map(layout.unshard, grads), differentiate(reference, case, inputs)[1:])
+
+
 def summed(grads):
     grads = [grad.contiguous() for grad in grads]
     for grad in grads:
@@ -221,6 +243,8 @@ def test_on_four_ranks():
         dropout_is_independent_and_repeatable,
         replicated_keys_count_once,
         joint_text_has_a_length_in_each_sample,
+        ranks_whose_caches_differ,
+        a_retained_graph_gives_the_same_again,
     ]
     run_ranks(4, each, functions)
 

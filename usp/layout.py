@@ -70,6 +70,10 @@ class Placement:
     counts: tuple[int, ...]
     moved: bool = False
 
+    def same_as(self, other: "Placement") -> bool:
+        """By value, since which placements are one object depends on each rank's caches."""
+        return (self.pieces, self.counts, self.moved) == (other.pieces, other.counts, other.moved)
+
     @cached_property
     def longest(self) -> int:
         return max(self.lengths, default=0)

@@ -62,7 +62,7 @@ class Schedule:
     exchanges: bool  # there is an all-to-all
     stages: tuple[Stage, ...]
     q_route: Route
-    kv_route: Route
+    kv_route: Route  # the same object, on all ranks, if the keys are the queries' tokens
     ring: RingSchedule
     only_call: Call | None  # if the schedule is nothing but one call on all the rank's tensors
 
@@ -83,7 +83,7 @@ def make_schedule(pattern: Pattern, shape: Shape, rank: int, form: Form, pace: P
     stages, waves, local_first = cut_work(pattern, shape, pace, backward)
     ring = _ring_schedule(pattern, r, form, waves, local_first)
     q_route = _route(pattern.queries, rank)
-    kv_route = q_route if pattern.keys is pattern.queries else _route(pattern.keys, rank)
+    kv_route = q_route if pattern.keys.same_as(pattern.queries) else _route(pattern.keys, rank)
     heads = split_heads(shape.heads, grid.ulysses)
     shares_kv = any(mine.start % (shape.heads // shape.kv_heads) for mine in heads)
     rows, moved = pattern.queries.rows[r], pattern.queries.moved
