@@ -29,6 +29,9 @@ def sample(ranks):
         (replace(DENSE, lengths=(3001,), causal=False), "waves", []),
         (replace(DENSE, lengths=shards, contiguous=True), "head groups", []),
         (replace(DENSE, heads=9, kv_heads=3), "head groups", []),
+        (replace(DENSE, heads=8, kv_heads=1), "finest", []),
+        (replace(DENSE, lengths=(3001,), alibi=True), "waves", [Feature.ALIBI]),
+        (replace(PACKED, lengths=(1500, 3, 2100), causal=False, alibi=True), "whole", [Feature.ALIBI]),
         (PACKED, "head groups", [Feature.PACKING]),
         (replace(PACKED, causal=False, batch=2), "whole", [Feature.PACKING]),
         (replace(PACKED, window_size=(400, 0), sinks=True), "whole", [Feature.PACKING, Feature.WINDOW]),
@@ -98,6 +101,28 @@ def large_messages(ranks):
             grads = torch.autograd.grad(attn(*shards, layout=layout, causal=True).float().square().sum(), shards)
         torch.cuda.set_sync_debug_mode("default")
         assert all(error(x, layout.shard(truth).double(), 2) < 0.02 for x, truth in zip(grads, truths, strict=True))
+
+
+def memory_while_the_gpu_lags():
+    """The most that torch holds, freed or not, over the most that is in use."""
+    attn = USPAttention(1, 4, kernel="torch_flash")
+    layout = attn.layout(8192)
+    qkv = [torch.randn(1, 2048, 16, 128, device=device(), dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
+    for _ in range(2):
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda._sleep(10**9)
+        with cut("waves"):
+            torch.autograd.grad(attn(*qkv, layout=layout), qkv, qkv[0])
+    stats = torch.cuda.memory_stats()
+    return stats["active_bytes.all.peak"] / stats["allocated_bytes.all.peak"]
+
+
+def test_buffers_do_not_pile_up_while_the_gpu_lags():
+    ratios = run_ranks(4, memory_while_the_gpu_lags, backend="nccl")
+    print(ratios)
+    assert max(ratios) < 1.5
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from usp.buffer import Buffer
+from usp.buffer import Buffer, Pool
 from usp.heads import HeadGroup, Stage
 from usp.kernels.base import Kernel, Scores
 from usp.kernels.moves import dots, merge, wide
@@ -112,7 +112,7 @@ class Job(NamedTuple):
 
         def open_results(stage: Stage, inputs: list[Tensor]) -> list[Tensor]:
             results, group = departures.open(stage), stage[self.schedule.u]
-            return results if group.last else [results[0], *shares.open(group, inputs)]
+            return results if group.last else [results[0], *shares.open(group, inputs[-2:])]
 
         def works() -> Iterator[Work]:
             shards = saved.pop() if sharded else []
@@ -159,17 +159,20 @@ class Job(NamedTuple):
 
 
 class _Shares:
-    """dK and dV of a K/V head that several head groups read. The last adds the others' to its own, and rounds once."""
+    """dK and dV of a K/V head that several head groups read. The last adds the others' to its own, and rounds once.
+
+    Groups share a head only where the ring has no traffic, so each is opened and closed before the next.
+    """
 
     def __init__(self, groups: list[HeadGroup]) -> None:
         self.groups = groups
 
-    def open(self, group: HeadGroup, inputs: list[Tensor]) -> list[Tensor]:
+    def open(self, group: HeadGroup, kv: list[Tensor]) -> list[Tensor]:
         """Where a group that is not the last writes."""
-        readers, rows = [each for each in self.groups if each.kv == group.kv], inputs[-1].shape[1]
+        readers, rows = [each for each in self.groups if each.kv == group.kv], kv[0].shape[1]
         if group.first:
             self.moves = tuple(Move(0, i * rows, rows) for i in range(len(readers) - 1))
-            self.buffer = Buffer(inputs, len(self.moves) * rows)
+            self.buffer = Buffer(kv, len(self.moves) * rows, Pool())
         return [x.narrow(1, readers.index(group) * rows, rows) for x in self.buffer.kv()]
 
     def close(self, group: HeadGroup, grads: list[Tensor]) -> None:

@@ -76,7 +76,7 @@ class Wave:
     receives: tuple[Transfer, ...]
     calls: tuple[Call, ...]
     unwritten: tuple[slice, ...]
-    read: tuple[Move, ...]  # those of `own` that the calls attend to
+    kept: tuple[Move, ...]  # the gradients of the rank's own rows, which join the inbox to be rounded with the rest
     inbox_rows: int
     returns: tuple[Transfer, ...]
     collect: tuple[Move, ...]  # from the inbox
@@ -182,7 +182,8 @@ def _wave(
     readable = [Held(run, rows.of(run).start) for run in runs]
     found = [block for held in waiting for block in _attend(pattern, held, readable, form)]
     calls = make_calls(found, pattern.mask, form)
-    inbox = list(accumulate((part.size for _, (part, _) in outgoing), initial=0))
+    summed = [held for _, held in outgoing] + read
+    inbox = list(accumulate((part.size for part, _ in summed), initial=0))
     return Wave(
         rows=rows.size,
         own=rows.moves(own),
@@ -190,8 +191,8 @@ def _wave(
         receives=tuple(Transfer(peer, rows.of(part)) for peer, part in incoming),
         calls=calls,
         unwritten=unwritten(calls, [call.k for call in calls]),
-        read=rows.moves(read),
+        kept=tuple(Move(rows.of(part).start, inbox[i], part.size) for i, (part, _) in enumerate(read, len(outgoing))),
         inbox_rows=inbox[-1],
         returns=tuple(Transfer(peer, slice(inbox[i], inbox[i + 1])) for i, (peer, _) in enumerate(outgoing)),
-        collect=tuple(Move(row, inbox[i], part.size) for i, (_, (part, row)) in enumerate(outgoing)),
+        collect=tuple(Move(row, inbox[i], part.size) for i, (part, row) in enumerate(summed)),
     )

@@ -122,8 +122,8 @@ class RankCosts:
         issue = 1 + MESSAGE_LAUNCHES * (len(wave.sends) + len(wave.receives))
         packed = _rows(wave.own) + self.ring.outbox_rows / len(self.waves)
         fetch = Transfer(self._copy(2 * packed * width, 1 + issue), trip)
-        own, returned = (3 * _rows(moves) * width for moves in (wave.read, wave.collect))
-        back = Transfer(self._copy(own, 1 + issue), trip, self._copy(returned, 1))
+        kept, collected = 2 * _rows(wave.kept) * width, 3 * _rows(wave.collect) * width
+        back = Transfer(self._copy(kept, 1 + issue), trip, self._copy(collected, 1))
         return WaveCost(fetch, attend, back if backward else Transfer())
 
     def _attend(self, sizes: list[Size], stage: Stage, backward: bool) -> Work:
