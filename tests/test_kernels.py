@@ -191,21 +191,26 @@ def test_moves_past_two_billion_elements():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["flash4", "flash2", "cudnn", "torch_flash"])
-@pytest.mark.parametrize("pace", ["cuda", "whole"])
+@pytest.mark.parametrize(
+    ("rows", "kv_heads", "pace"),
+    [(525312, 32, "cuda"), (525312, 32, "whole"), (525312, 8, "whole"), (471040, 8, "whole")],
+)
 @pytest.mark.parametrize("long", ["queries", "keys"])
-def test_attention_past_two_billion_elements(name, pace, long):
-    """Only rows at the two ends of the long side count, so the reference can do with those."""
+def test_attention_around_two_billion_elements(name, rows, kv_heads, pace, long):
+    """Only rows at the two ends of the long side count, so the reference can do with those.
+
+    32 heads of 524,288 rows have 2³¹ elements.
+    """
     require(name, "cuda", torch.bfloat16, 128)
-    rows, few, attn = (1 << 19) + 1024, 512, USPAttention(kernel=name)
-    case = Case((few,), heads=32, kv_heads=32, dim=128, dtype=torch.bfloat16, causal=False)
+    few, attn = 512, USPAttention(kernel=name)
+    case = Case((few,), heads=32, kv_heads=kv_heads, dim=128, dtype=torch.bfloat16, causal=False)
     small, ends = case.inputs("cuda"), torch.arange(-few // 2, few // 2, device="cuda")
     inputs, stretched = list(small), (0, 3) if long == "queries" else (1, 2)
     small[0][..., 0], small[1][..., 0] = 16, 0
     for i in stretched:
-        inputs[i] = small[i].new_zeros(1, rows, 32, 128)
+        inputs[i] = small[i].new_zeros(1, rows, *small[i].shape[2:])
         inputs[i][..., 0] = -64 if i == 1 else 0  # other keys have logits of -90, and other queries no gradient
         inputs[i][:, ends] = small[i]
-    assert inputs[stretched[0]].numel() > 2**31
     with nullcontext() if pace == "cuda" else cut(pace):
         results = differentiate(attn, case, inputs)
     for x, truth in zip(results, differentiate(reference, case, [x.double() for x in small]), strict=True):

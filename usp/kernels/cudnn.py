@@ -15,10 +15,11 @@ KEY_TILE = 128
 COPIES = 64
 FREE_PLANS = 8
 LONG = 1 << 18
+MOST_ELEMENTS = 0.9 * 2**31  # of a call's rows on either side, for all query heads, with room for padding
 
 
 class Cudnn(TorchFlash):
-    """Its backward overflows on the padding of a partial tile of keys, so those few go to FlashAttention-2."""
+    """Its backward is silently wrong on a partial tile of keys, and past 2³¹ elements. FlashAttention-2 takes those."""
 
     name = "cudnn"
     form = Form(packed=False, squares=True, align=KEY_TILE)
@@ -41,7 +42,7 @@ class Cudnn(TorchFlash):
         return tokens in self.planned or tokens >= LONG
 
     def launch(self, x: Inputs, into: Tensor | None) -> tuple[Tensor, Tensor]:
-        if _ragged(x):
+        if _unfit(x):
             return super().launch(x, into)
         out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(
             *_heads_first(x), None, True, 0.0, x.call.window == CAUSAL, False, scale=x.scores.scale
@@ -49,7 +50,7 @@ class Cudnn(TorchFlash):
         return out.transpose(1, 2), lse.reshape(out.shape[:3])
 
     def launch_backward(self, x: Inputs, dout: Tensor, out: Tensor, lse: Tensor, into: Into) -> Sequence[Tensor]:
-        if _ragged(x):
+        if _unfit(x):
             return self._few_keys_backward(x, dout, out, lse, into)
         dout, out = dout.contiguous().transpose(1, 2), out.contiguous().transpose(1, 2)
         no_seed = torch.empty((), dtype=torch.int64, device=out.device)
@@ -82,8 +83,10 @@ class Cudnn(TorchFlash):
         return dq, dk.unflatten(1, (copies, nk)).sum(1), dv.unflatten(1, (copies, nk)).sum(1)
 
 
-def _ragged(x: Inputs) -> bool:
-    return x.call.max_k % KEY_TILE != 0 or x.call.max_q == 1
+def _unfit(x: Inputs) -> bool:
+    batch, queries, heads, dim = x.q.shape
+    keys = x.k.shape[1]
+    return keys % KEY_TILE != 0 or queries == 1 or batch * max(queries, keys) * heads * dim > MOST_ELEMENTS
 
 
 def _heads_first(x: Inputs) -> list[Tensor]:
