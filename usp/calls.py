@@ -11,7 +11,8 @@ OPEN = (-1, -1)
 CAUSAL = (-1, 0)
 
 
-class Mask(NamedTuple):
+@dataclass(frozen=True)
+class Mask:
     """Query i of a document sees keys i - left to i + right, with -1 for no limit.
 
     Where a document has more or fewer keys than queries, their ends are aligned, as in flash-attn.

@@ -7,14 +7,14 @@ from usp.planner.cluster import Cluster, Device, Link, Speed
 EDGE_KEYS = 550
 FLASH2_SHARE = 0.6  # of the GPU's peak
 COPY_SHARE = 0.7  # of the memory's peak
-LAUNCH_US = 55
+LAUNCH_US = 62
 NODE_SIZE = 8
 ETHERNET_GBIT = 100
 
 HOPPER = {
-    "flash4": Speed("flash4", 660, 620, EDGE_KEYS),
+    "flash4": Speed("flash4", 650, 595, EDGE_KEYS),
     "cudnn": Speed("cudnn", 590, 530, EDGE_KEYS),
-    "torch_flash": Speed("torch_flash", 310, 295, EDGE_KEYS / 2),
+    "torch_flash": Speed("torch_flash", 320, 305, EDGE_KEYS),
 }
 
 
