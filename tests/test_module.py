@@ -130,6 +130,16 @@ def test_a_job_with_no_process_group_raises(monkeypatch):
         USPAttention()
 
 
+def test_a_layout_pickled_by_0_1_keeps_its_tokens():
+    layout = pickle.loads(
+        b"cusp.sharding\nLayout\np0\n((I9000\nI5000\nI3000\nI700\nI300\nI100\ntp1\nccopy_reg\n_reconstructor\np2\n"
+        b"(cusp.layout\nGrid\np3\nc__builtin__\nobject\np4\nNtp5\nRp6\n(dp7\nVulysses\np8\nI1\nsVring\np9\nI4\n"
+        b"sVring_inner\np10\nI00\nsbI1\nV0\np11\ntp12\nRp13\n."
+    )
+    expected = [*range(1502, 2779), *range(210, 1196), *range(6221, 7497), *range(1804, 2790)]
+    assert layout.position_ids.tolist() == pickle.loads(pickle.dumps(layout)).position_ids.tolist() == expected
+
+
 def test_import_is_light():
     code = "import sys, usp; assert not {'torch', 'accelerate', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cases import CUTS, HEADS, random_lengths
 
+from usp.balance import KEY_AREA
 from usp.bench.workloads import long_tailed
 from usp.calls import CAUSAL, OPEN, Form, Mask
 from usp.heads import head_stages, split_heads
@@ -162,6 +163,17 @@ def test_balance(name):
         holders = Counter(doc for holdings in placement.holdings for doc in holdings)
         assert all(count == 1 for doc, count in holders.items() if placement.lengths[doc] <= 512)
         assert name != "all short" or set(holders.values()) == {1}
+
+
+def test_ranks_that_read_more_keys_get_less_area():
+    def busiest(lengths, count_keys):
+        placement = balanced(lengths, Grid(1, 32), count_keys)
+        pattern = Pattern(placement, placement, Mask(*CAUSAL))
+        keys = [sum(pattern.seen(piece).size for piece in pieces) for pieces in placement.pieces]
+        return max(2 * area + KEY_AREA * n for area, n in zip(pattern.areas, keys, strict=True))
+
+    packs = [long_tailed(256 * K, random.Random(seed), 64 * K) for seed in range(10)]
+    assert np.mean([busiest(lengths, True) / busiest(lengths, False) for lengths in packs]) < 0.98
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,9 @@ class USPAttention(nn.Module):
     def layout(self, lengths: int | Sequence[int] | Tensor) -> Layout:
         """Balances the work on one sequence, or on the documents packed in a row. It does not communicate."""
         name = self.group.group_name if self.group and self.size > 1 else None
-        layout = Layout(checks.lengths_of("the document lengths", lengths), self._groups.grid, self.rank, name)
+        documents = checks.lengths_of("the document lengths", lengths)
         self._expects_layout = True
-        return layout
+        return Layout(documents, self._groups.grid, self.rank, name, count_keys=True)
 
     @torch.compiler.disable
     def forward(
@@ -241,6 +241,7 @@ class USPAttention(nn.Module):
             return mine[:1], mine[1:]
         documents = [layout.summary for layout in layouts]
         fields = {**request.fields(), "the layout's documents": documents, "the mesh": str(self._groups.grid)}
+        fields["whether the layout is of this release"] = [layout.count_keys for layout in layouts]
         known = bool(layouts) and all(layout.agreed for layout in layouts)
         counts = channel(self.group).agree(fields | (more or {}), mine, predictable=known)
         if not layouts:

@@ -141,12 +141,12 @@ def union(pieces: list[Piece]) -> list[Piece]:
 
 
 @lru_cache(maxsize=32)
-def balanced(lengths: tuple[int, ...], grid: Grid) -> Placement:
+def balanced(lengths: tuple[int, ...], grid: Grid, count_keys: bool = True) -> Placement:
     """Keeps short documents whole, and zigzags each long one over as few ring ranks as balance needs."""
     taken = [0] * len(lengths)
     pieces = []
     counts = [0] * grid.size
-    for r, share in enumerate(share_documents(lengths, grid.ring)):
+    for r, share in enumerate(share_documents(lengths, grid.ring, count_keys)):
         # In this order the pieces of each kind make one kernel call, because their keys do not overlap.
         whole, fronts, backs = [], [], []
         for doc, size in sorted(share.items()):

@@ -18,7 +18,10 @@ class Layout:
     It is a plain class and not a dataclass, so that DDP and FSDP pass it to a model as it is.
     """
 
-    def __init__(self, lengths: tuple[int, ...], grid: Grid, rank: int, group_name: str | None) -> None:
+    def __init__(
+        self, lengths: tuple[int, ...], grid: Grid, rank: int, group_name: str | None, count_keys: bool = False
+    ) -> None:
+        self.count_keys = count_keys  # pickles of 0.1 lack it, and the shards stored with them were balanced without
         self.lengths = lengths
         self.grid = grid
         self.rank = rank
@@ -28,7 +31,7 @@ class Layout:
 
     @cached_property
     def placement(self) -> Placement:
-        return balanced(self.lengths, self.grid)
+        return balanced(self.lengths, self.grid, self.count_keys)
 
     @cached_property
     def summary(self) -> str:
@@ -78,7 +81,7 @@ class Layout:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.lengths, self.grid, self.rank, self.group_name)
+        return Layout, (self.lengths, self.grid, self.rank, self.group_name, self.count_keys)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.__reduce__() == other.__reduce__()
