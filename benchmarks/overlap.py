@@ -3,9 +3,11 @@
 python benchmarks/links.py --nodes 2 --ranks 1 --mbit 420 -- python benchmarks/overlap.py --sleep-gflops 90
 
 Compute alone is the call with its transfers left out, and transfer alone the call with its kernels left out.
+Each time is the median of seven.
 """
 
 import argparse
+import statistics
 import time
 from contextlib import nullcontext
 from unittest import mock
@@ -67,7 +69,7 @@ with joined(cpu=True):
     ]
     for axis in ("ulysses_degree", "ring_degree"):
         attn = usp.USPAttention(**{axis: dist.get_world_size()})
-        rounds = [[seconds(attn, context) for context in contexts] for _ in range(3)]
-        compute, transfer, both = map(min, zip(*rounds, strict=True))
+        rounds = [[seconds(attn, context) for context in contexts] for _ in range(7)]
+        compute, transfer, both = map(statistics.median, zip(*rounds, strict=True))
         hidden = (compute + transfer - both) / transfer
         say(f"{axis}: compute {compute:.2f} s, transfer {transfer:.2f} s, together {both:.2f} s: {hidden:.0%} hidden")
