@@ -61,10 +61,14 @@ class _Line:
 
     def deal(self, ranks: int, count_keys: bool) -> list[Spans]:
         """By area, and then as far as it helps, with less area for the ranks that read the most keys."""
+        if self.lengths[:1] == self.lengths[-1:]:  # all tokens are alike, so there is nothing to mix
+            return self._deal(ranks, None)
         best = self._deal(ranks, lambda spans, rest, left: self._area(spans) * left > self._area([rest]))
+        if not count_keys:
+            return best
         low, high = self.areas[-1] / ranks, float(max(map(self._work, best)))
         most = low * KEY_SLACK
-        for _ in range(SEARCH_STEPS * count_keys):
+        for _ in range(SEARCH_STEPS):
             limit = (low + high) / 2
 
             def exceeds(spans: Spans, *_: object, limit: float = limit) -> bool:
@@ -84,7 +88,7 @@ class _Line:
                 share[i] = share.get(i, 0) + min(stop, self.ends[i + 1]) - max(start, self.ends[i])
         return share
 
-    def _deal(self, ranks: int, exceeds: Callable[[Spans, Span, int], bool]) -> list[Spans]:
+    def _deal(self, ranks: int, exceeds: Callable[[Spans, Span, int], bool] | None) -> list[Spans]:
         """Each rank takes all that it can from the dense end. `exceeds` also gets what tokens and ranks are left."""
         dealt, low, high = [], 0, self.ends[-1]
 
@@ -93,7 +97,7 @@ class _Line:
 
         for left in range(ranks, 0, -1):
             dense = count = -((low - high) // left)
-            if self.lengths[:1] != self.lengths[-1:]:
+            if exceeds:
                 dense = bisect_left(range(1, count + 1), True, key=lambda n: exceeds(spans(n), (low, high), left))
             dealt.append(spans(dense))
             low, high = low + dense, high - count + dense
