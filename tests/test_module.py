@@ -140,6 +140,20 @@ def test_a_layout_pickled_by_0_1_keeps_its_tokens():
     assert layout.position_ids.tolist() == pickle.loads(pickle.dumps(layout)).position_ids.tolist() == expected
 
 
+def mixing_releases():
+    attn = USPAttention(1, 2)
+    layout = attn.layout(8)
+    if attn.rank:
+        layout = usp.Layout(layout.lengths, layout.grid, layout.rank, layout.group_name)  # as 0.1 pickled it
+    x = torch.zeros(1, 4, 2, 8)
+    with pytest.raises(ValueError, match="Ranks disagree on the layout's documents"):
+        attn(x, x, x, layout=layout)
+
+
+def test_ranks_whose_layouts_are_of_different_releases_raise():
+    run_ranks(2, mixing_releases)
+
+
 def test_import_is_light():
     code = "import sys, usp; assert not {'torch', 'accelerate', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

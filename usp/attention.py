@@ -241,7 +241,6 @@ class USPAttention(nn.Module):
             return mine[:1], mine[1:]
         documents = [layout.summary for layout in layouts]
         fields = {**request.fields(), "the layout's documents": documents, "the mesh": str(self._groups.grid)}
-        fields["whether the layout is of this release"] = [layout.count_keys for layout in layouts]
         known = bool(layouts) and all(layout.agreed for layout in layouts)
         counts = channel(self.group).agree(fields | (more or {}), mine, predictable=known)
         if not layouts:

@@ -36,10 +36,11 @@ class Layout:
     @cached_property
     def summary(self) -> str:
         """The documents in a few words, for the ranks to compare."""
+        balance = "" if self.count_keys else " as 0.1 shared them"
         if len(self.lengths) <= 8:
-            return str(list(self.lengths))
+            return f"{list(self.lengths)}{balance}"
         digest = blake2b(repr(self.lengths).encode(), digest_size=8).hexdigest()
-        return f"{len(self.lengths)} documents of {self.total} tokens, with digest {digest}"
+        return f"{len(self.lengths)} documents of {self.total} tokens, with digest {digest}{balance}"
 
     @property
     def local_length(self) -> int:
