@@ -71,17 +71,19 @@ def time_setting(
     setting: Setting, work: Workload, device: torch.device, *, together: bool = False, brief: bool = False
 ) -> Timing:
     indices, attend = setting.prepare(work, device)
-    return _time(attend, len(indices), work, device, together, brief)
+    return _time(attend, len(indices), work, device, together=together, brief=brief)
 
 
 def time_floor(kernel: str, work: Workload, device: torch.device) -> float:
     """The kernel's time on the whole input, over the number of ranks."""
     blocks.serving.kernel = kernel
-    return _time(whole_input(work, device), work.tokens, work, device, False, False).total_ms / work.ranks
+    return (
+        _time(whole_input(work, device), work.tokens, work, device, together=False, brief=False).total_ms / work.ranks
+    )
 
 
 def _time(
-    attend: Callable[..., Tensor], tokens: int, work: Workload, device: torch.device, together: bool, brief: bool
+    attend: Callable[..., Tensor], tokens: int, work: Workload, device: torch.device, *, together: bool, brief: bool
 ) -> Timing:
     """The mean of calls that follow each other with no pause, so that Python's time shows only if it is the limit."""
     heads = work.heads, work.kv_heads, work.kv_heads, work.heads
