@@ -154,6 +154,20 @@ def test_ranks_whose_layouts_are_of_different_releases_raise():
     run_ranks(2, mixing_releases)
 
 
+def layout_of_another_job():
+    attn = USPAttention(1, 2)
+    layout = attn.layout(8)
+    for layout.group_name in ("gone", dist.group.WORLD.group_name):
+        with pytest.raises(ValueError, match="in a job with other process groups"):
+            layout.unshard(layout.indices, dim=0)
+    layout.group_name = attn.group.group_name
+    assert layout.unshard(layout.indices, dim=0).tolist() == list(range(8))
+
+
+def test_a_layout_of_another_job_does_not_gather_from_the_wrong_ranks():
+    run_ranks(4, layout_of_another_job)
+
+
 def test_import_is_light():
     code = "import sys, usp; assert not {'torch', 'accelerate', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -194,6 +208,23 @@ def building():
 
 def test_building_beside_data_parallelism():
     run_ranks(8, building)
+
+
+def building_in_part_of_a_job():
+    part = dist.new_group([0, 1, 2, 3])
+    dist.new_group([1, 4])  # so the ranks of `part` are not in equally many groups
+    if dist.get_rank() < 4:
+        for ring_inner in (False, True):
+            check(USPAttention(2, 2, ring_inner=ring_inner, group=part), Case((40, 9)))
+        stored = pickle.loads(pickle.dumps(USPAttention(2, 1, group=part).layout(8)))
+        assert stored.unshard(stored.indices, dim=0).tolist() == list(range(8))
+    total = torch.ones(())
+    dist.all_reduce(total, group=dist.new_group(timeout=timedelta(seconds=20)))
+    assert total == 5
+
+
+def test_part_of_a_job_builds_and_the_whole_still_makes_groups():
+    run_ranks(5, building_in_part_of_a_job)
 
 
 class Layer(torch.nn.Module):

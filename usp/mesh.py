@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -68,9 +70,9 @@ def channel(group: ProcessGroup) -> Channel:
     return shared(("channel", group.group_name), lambda: Channel(group))
 
 
-def group_named(name: str) -> ProcessGroup:
+def group_named(name: str) -> ProcessGroup | None:
     """Layouts are pickled with their group's name, because the group itself cannot be."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return next((group for group, its in dist.distributed_c10d._world.pg_names.items() if its == name), None)
 
 
 def default_group() -> ProcessGroup | None:
@@ -133,20 +135,26 @@ def _subgroup(group: ProcessGroup, parts: Sequence[Sequence[int]]) -> ProcessGro
     members = dist.get_process_group_ranks(group)
     lists = tuple(tuple(members[i] for i in part) for part in parts)
 
-    def make() -> ProcessGroup:
+    def make() -> Any:
         options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": channel(group).timeout}
         if group.size() == dist.get_world_size():
-            return dist.new_subgroups_by_enumeration(lists, **options)[0]
-        # torch names such a group by the count of groups that the rank is in, and hangs if the names differ.
-        count = len(dist.distributed_c10d._world.pg_names)
-        channel(group).agree({'their number of process groups (pass a mesh with "ring" and "ulysses" axes)': count})
+            return dist.new_subgroups_by_enumeration(list(map(list, lists)), **options)[0]
         mine = next(ranks for ranks in lists if dist.get_rank() in ranks)
-        # With a bound device torch would split the world's communicator, which needs the ranks outside `group` too.
-        world = dist.distributed_c10d._get_default_group()
-        bound, world.bound_device_id = world.bound_device_id, None
-        try:
-            return dist.new_group(list(mine), use_local_synchronization=True, **options)
-        finally:
-            world.bound_device_id = bound
+        return _group_apart(mine, blake2b(repr((mine, lists)).encode(), digest_size=20).hexdigest(), options)
 
     return shared(lists, make)
+
+
+def _group_apart(ranks: Sequence[int], name: str, options: dict[str, Any]) -> Any:
+    """Makes a group that the job's other ranks take no part in.
+
+    torch would name it by a count of groups, and ranks whose counts differ hang. From 2.15 it would also advance the
+    count that names the whole job's next group. And with a bound device it would split the world's communicator.
+    """
+    world = dist.distributed_c10d._get_default_group()
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        with mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=name):
+            return dist.new_group(list(ranks), use_local_synchronization=True, device_id=bound, **options)
+    finally:
+        world.bound_device_id = bound

@@ -65,7 +65,13 @@ class Layout:
         """All ranks' parts, in the row's order. Every rank has to call it; backward sums the ranks' gradients."""
         _check_length("unshard", x, dim, self.local_length, "this rank's shard has")
         if self.group_name is not None:
-            x = gather_rows(x, dim, self.placement.counts, group_named(self.group_name))
+            group = group_named(self.group_name)
+            if group is None or (group.rank(), group.size()) != (self.rank, self.grid.size):
+                raise ValueError(
+                    f"{self} was made on another rank, or in a job with other process groups. On its own rank, "
+                    "set layout.group_name = attn.group.group_name."
+                )
+            x = gather_rows(x, dim, self.placement.counts, group)
         pieces = [piece for rank in range(self.grid.size) for piece in self.placement.shard(rank)]
         return torch.empty_like(x).index_copy(
             dim, self._numbered(pieces, in_row=True).to(x.device, non_blocking=True), x

@@ -6,7 +6,7 @@ Head groups cross one at a time, each under its neighbour's kernels. With one Ul
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -140,6 +140,8 @@ def _geometry(route: Route, u: int, batch: int, parts: tuple[Part, ...]) -> _Geo
 
 class _AllToAll:
     """Rows land where the kernels read them, and leave from where they write: only the shards' side copies."""
+
+    request: Any
 
     def __init__(self, group: dist.ProcessGroup | None, like: Tensor, own: slice, geometry: _Geometry) -> None:
         self.group, self.own = group, own  # which of the tensors it carries

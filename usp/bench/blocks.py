@@ -1,11 +1,13 @@
 """flash-attn 2's four block functions, served by one of usp's kernels, so that peers can run on any of them."""
 
 import sys
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from usp.calls import Call
 from usp.kernels import KERNELS
 from usp.kernels.base import Inputs, LibraryKernel, Scores
 
+TORCHSCRIPT = hasattr(torch.jit, "script")
 serving = SimpleNamespace(kernel="tiled")
 
 
@@ -78,7 +81,9 @@ def peer(name: str) -> Any:
     real = {key: sys.modules[key] for key in stand_ins if key in sys.modules}
     sys.modules.update(stand_ins)
     try:
-        return import_module(name)
+        # Both use TorchScript for their merges, and torch 2.16 has none.
+        with nullcontext() if TORCHSCRIPT else mock.patch.object(torch.jit, "script", lambda f: f, create=True):
+            return import_module(name)
     finally:
         for key in stand_ins:
             del sys.modules[key]

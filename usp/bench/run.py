@@ -1,6 +1,7 @@
 """Runs workloads, on a job's ranks or as a replay of its ranks in turn."""
 
 import math
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -71,6 +72,7 @@ def _check_rank(rank: int, ranks: int, folder: str, distinct: list[Trial], devic
     torch.set_num_threads(1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(device.index)  # from 2.15, torch binds NCCL to that GPU
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     verdicts = [is_right(setting, work, device) for work, setting in distinct]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from usp import checks
+from usp.bench.blocks import TORCHSCRIPT
 from usp.bench.measure import DTYPE
 from usp.bench.methods import PACKAGES, missing
 from usp.bench.run import check, floor_ms, measure, trials
@@ -64,6 +65,8 @@ def main(argv: list[str]) -> None:
             say("and no checks between ranks. Layouts and schedules are made before the timing.")
         if absent:
             say(f"Skipped, as {advice}")
+        if not TORCHSCRIPT and {"yunchang", "ring-flash-attn"} & set(libraries):
+            say("This torch has no TorchScript, so the ring peers merge unfused, which may make them slower.")
         works = [_sized(work, args) for work in (*suite(seed[0]), MILLION) if work.name in args.workloads]
         report["workloads"] = []
         for result in _run(works, libraries, args, device):
