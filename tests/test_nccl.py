@@ -60,13 +60,15 @@ def test_kernels(ranks, kernel):
 
 
 def part_of_a_job():
-    """Ranks 0 to 3 make a mesh that rank 4 knows nothing of, in a job whose groups are bound to their devices."""
+    """Ranks 0 to 3 make a mesh that rank 4 knows nothing of, in a job bound to its devices, as torch 2.15 does."""
     dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
     group = dist.new_group([0, 1, 2, 3])
     if dist.get_rank() < 4:
         attn = USPAttention(2, 2, group=group, kernel="torch_flash")
         assert attn.mesh.device_type == "cuda"
         check(attn, PACKED)
+    for degrees in ((1, 5), (5, 1)):  # whose groups are split from the world's communicator
+        check(USPAttention(*degrees, kernel="torch_flash"), PACKED)
 
 
 def test_a_group_in_a_job_with_bound_devices():
