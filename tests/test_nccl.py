@@ -117,6 +117,7 @@ def memory_while_the_gpu_lags():
         torch.cuda._sleep(10**9)
         with cut("waves"):
             torch.autograd.grad(attn(*qkv, layout=layout), qkv, qkv[0])
+    torch.cuda.synchronize()  # or the ranks would be ended with transfers under way
     stats = torch.cuda.memory_stats()
     return stats["active_bytes.all.peak"] / stats["allocated_bytes.all.peak"]
 
