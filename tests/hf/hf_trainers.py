@@ -74,7 +74,7 @@ class Script:
         }
         if self.kind == "sft":
             data = {"train_dataset": completions(ROWS), "eval_dataset": completions(ROWS[:7])}
-            return SFTTrainer(model, SFTConfig(**arguments), processing_class=tokenizer(), **data, **extra)
+            return SFTTrainer(model, SFTConfig(**arguments), processing_class=tokenizer(), **data | extra)
         data = {"train_dataset": ROWS, "eval_dataset": ROWS[:7], "data_collator": lambda rows: padded(rows, self.side)}
         arguments = TrainingArguments(**arguments, remove_unused_columns=False)
         return (trainer_class or Trainer)(model, arguments, **data, **extra)

@@ -2,8 +2,10 @@
 
 import pytest
 import transformers
-from hf_jobs import WRAPPERS
-from hf_trainers import Script, check
+from datasets import IterableDataset
+from hf_jobs import WRAPPERS, update, weights
+from hf_models import relative_error
+from hf_trainers import ROWS, Script, check, completions
 from ranks import run_ranks
 
 HYBRID = {"sp": 4, "settings": {"ulysses_degree": 2, "ring_degree": 2}}
@@ -76,3 +78,39 @@ def _largest_noise(sp):
 def test_neftune_noise_is_that_of_whole_rows():
     (expected,) = run_ranks(1, _largest_noise, 1, init=False)
     assert run_ranks(2, _largest_noise, 2, init=False) == [pytest.approx(expected, rel=0.03)] * 2
+
+
+def _completions_of(files):
+    return (row for file in files for row in completions(file))
+
+
+def _on_unequal_files(script):
+    stream = IterableDataset.from_generator(_completions_of, gen_kwargs={"files": [ROWS[:6], ROWS[6:22]]})
+    return script.build(train_dataset=stream, eval_dataset=stream)
+
+
+def _train_past_the_shorter_file(sp):
+    trainer = _on_unequal_files(
+        Script("sft", sp=sp, dp=2, arguments={"max_steps": 5, "gradient_accumulation_steps": 1})
+    )
+    before = weights(trainer.model)
+    trainer.train()
+    return update(weights(trainer.model), before)
+
+
+def test_a_group_whose_file_ends_between_steps_reads_it_again():
+    expected = run_ranks(2, _train_past_the_shorter_file, 1, init=False, timeout=60)[0]
+    for actual in run_ranks(4, _train_past_the_shorter_file, 2, init=False, timeout=60):
+        assert relative_error(actual, expected) < 1e-4
+
+
+def _fall_out_of_step(wrapper):
+    trainer = _on_unequal_files(Script("sft", wrapper, dp=2, arguments={"max_steps": 5}))
+    for method in (trainer.train, trainer.evaluate):
+        with pytest.raises(ValueError, match="part of the stream ran out"):
+            method()
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_groups_whose_files_end_apart_raise(wrapper):
+    run_ranks(4, _fall_out_of_step, wrapper, init=False, timeout=60)

@@ -20,6 +20,7 @@ from usp.hf.config import USPConfig
 from usp.hf.model import parallelize
 from usp.hf.patch import Hook, View
 from usp.hf.support import find_model
+from usp.mesh import channel
 
 
 def check_config(config: Any, handler: Any) -> USPConfig:
@@ -140,6 +141,19 @@ class Backend:
             **{"gather": lambda data: recursively_apply(self._gather_groups, data, error_on_other_type=True)}
             | replaced,
         )
+
+    def check_streams(self, batches: int) -> None:
+        """Raises unless all groups have this many batches in hand. Only a stream split by its files can end apart."""
+        if self.dp_group is None or self.accelerator.dispatch_batches is not False:
+            return
+        try:
+            channel(self.dp_group).agree({"the batches that they have left": batches})
+        except ValueError:
+            raise ValueError(
+                "one group's part of the stream ran out before another's, which would wait for it forever. With "
+                "dispatch_batches=False, as SFTTrainer sets it, Accelerate splits a stream by its files: make it one "
+                "file or equally long ones, or load the dataset without streaming"
+            ) from None
 
     def gather_for_metrics(self, stock: Hook, input_data: Any, use_gather_object: bool = False) -> Any:
         """Counts each sample once, though every rank of its group holds it. Outside a Trainer a scalar is taken to

@@ -17,7 +17,7 @@ from usp.hf.support import check_model, find_model
 _KNOWN_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
 # The methods that count processes or gather from them, themselves or through those that they call.
 _COUNTING = ("get_batch_samples", "training_step", "evaluation_loop", "_track_num_input_tokens", "get_sp_size")
-_OTHERS = ("_prepare_inputs", "_get_dataloader", "get_total_train_batch_size", "floating_point_ops")
+_OTHERS = ("_prepare_inputs", "prediction_step", "_get_dataloader", "get_total_train_batch_size", "floating_point_ops")
 
 
 def adapt(trainer: Any, backend: Backend) -> None:
@@ -41,9 +41,21 @@ def adapt(trainer: Any, backend: Backend) -> None:
         nonlocal wants_logits
         wants_logits = not (trainer.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
         try:
-            return as_groups(stock["evaluation_loop"], loader, description, prediction_loss_only, *args, **kw)
+            output = as_groups(stock["evaluation_loop"], loader, description, prediction_loss_only, *args, **kw)
         finally:
             wants_logits = False
+        backend.check_streams(0)
+        return output
+
+    def prediction_step(*args: Any, **kwargs: Any) -> Any:
+        backend.check_streams(1)
+        return stock["prediction_step"](*args, **kwargs)
+
+    def get_batch_samples(*args: Any, **kwargs: Any) -> Any:
+        batches, count = as_groups(stock["get_batch_samples"], *args, **kwargs)
+        if batches:  # a group that has none begins its next epoch, and so stays in step
+            backend.check_streams(len(batches))
+        return batches, count
 
     def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with _noise_of_whole_rows(trainer, inputs):
@@ -66,6 +78,8 @@ def adapt(trainer: Any, backend: Backend) -> None:
     for name in _COUNTING:
         setattr(trainer, name, partial(as_groups, stock[name]))
     trainer.evaluation_loop = evaluation_loop
+    trainer.prediction_step = prediction_step
+    trainer.get_batch_samples = get_batch_samples
     trainer.training_step = training_step
     trainer._prepare_inputs = prepare_inputs
     trainer._get_dataloader = get_dataloader
