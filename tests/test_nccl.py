@@ -124,7 +124,6 @@ def memory_while_the_gpu_lags():
 
 def test_buffers_do_not_pile_up_while_the_gpu_lags():
     ratios = run_ranks(4, memory_while_the_gpu_lags, backend="nccl")
-    print(ratios)
     assert max(ratios) < 1.5
 
 

@@ -8,11 +8,10 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
+from manual import ROOT
 
-ROOT = Path(__file__).parents[2]
 MODULES = {"usp": "usp", "torchrun": "torch.distributed.run", "accelerate": "accelerate.commands.accelerate_cli"}
 
 

@@ -8,8 +8,9 @@ import shutil
 import sys
 
 import pytest
-from hf_commands import ROOT, free_port, losses, run, started
+from hf_commands import free_port, losses, run, started
 from hf_models import make_model
+from manual import ROOT
 from ranks import run_ranks
 from tokenizers import Tokenizer, models, trainers
 from transformers import PreTrainedTokenizerFast

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from accelerate.commands import launch as stock_launch
-from hf_commands import ROOT, free_port, resumes_on_cpu, run
+from hf_commands import free_port, resumes_on_cpu, run
 from hf_models import make_model
+from manual import ROOT
 from ranks import run_ranks
 
 from usp.cli import launch
