@@ -56,6 +56,8 @@ def run_ranks(world_size, function, *args, backend="gloo", init=True, timeout=30
 
 def _rank_main(pipe, settings, function, args):
     rank, world_size, port, backend, init, timeout = settings
+    # After a fork, torch rebuilds its thread pool at first use and without a lock: do it before gloo's threads race to.
+    torch.set_num_threads(1)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world_size))
     if backend == "gloo" and hasattr(os, "SCHED_BATCH"):
