@@ -80,32 +80,44 @@ def test_neftune_noise_is_that_of_whole_rows():
     assert run_ranks(2, _largest_noise, 2, init=False) == [pytest.approx(expected, rel=0.03)] * 2
 
 
+def _search():
+    with pytest.raises(ValueError, match="one job for each trial"):
+        Script().build().hyperparameter_search()
+
+
+def test_hyperparameter_search_is_refused():
+    run_ranks(2, _search, init=False)
+
+
 def _completions_of(files):
     return (row for file in files for row in completions(file))
 
 
-def _on_unequal_files(script):
-    stream = IterableDataset.from_generator(_completions_of, gen_kwargs={"files": [ROWS[:6], ROWS[6:22]]})
+def _on_files(script, sizes=(6, 16)):
+    files = [ROWS[: sizes[0]], ROWS[sizes[0] : sum(sizes)]]
+    stream = IterableDataset.from_generator(_completions_of, gen_kwargs={"files": files})
     return script.build(train_dataset=stream, eval_dataset=stream)
 
 
-def _train_past_the_shorter_file(sp):
-    trainer = _on_unequal_files(
-        Script("sft", sp=sp, dp=2, arguments={"max_steps": 5, "gradient_accumulation_steps": 1})
-    )
+FIVE_STEPS = {"max_steps": 5, "gradient_accumulation_steps": 1}
+
+
+def _train_past_a_file(sp, sizes, arguments):
+    trainer = _on_files(Script("sft", sp=sp, dp=2, arguments=FIVE_STEPS | arguments), sizes)
     before = weights(trainer.model)
     trainer.train()
     return update(weights(trainer.model), before)
 
 
-def test_a_group_whose_file_ends_between_steps_reads_it_again():
-    expected = run_ranks(2, _train_past_the_shorter_file, 1, init=False, timeout=60)[0]
-    for actual in run_ranks(4, _train_past_the_shorter_file, 2, init=False, timeout=60):
+@pytest.mark.parametrize(("sizes", "arguments"), [((6, 16), {}), ((6, 6), {"eval_strategy": "epoch"})])
+def test_a_group_whose_file_ends_between_steps_reads_it_again(sizes, arguments):
+    expected = run_ranks(2, _train_past_a_file, 1, sizes, arguments, init=False, timeout=60)[0]
+    for actual in run_ranks(4, _train_past_a_file, 2, sizes, arguments, init=False, timeout=60):
         assert relative_error(actual, expected) < 1e-4
 
 
 def _fall_out_of_step(wrapper):
-    trainer = _on_unequal_files(Script("sft", wrapper, dp=2, arguments={"max_steps": 5}))
+    trainer = _on_files(Script("sft", wrapper, dp=2, arguments={"max_steps": 5}))
     for method in (trainer.train, trainer.evaluate):
         with pytest.raises(ValueError, match="part of the stream ran out"):
             method()
@@ -114,3 +126,23 @@ def _fall_out_of_step(wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_groups_whose_files_end_apart_raise(wrapper):
     run_ranks(4, _fall_out_of_step, wrapper, init=False, timeout=60)
+
+
+def _end_an_epoch_alone(wrapper, sizes, arguments):
+    trainer = _on_files(Script("sft", wrapper, dp=2, arguments=FIVE_STEPS | arguments), sizes)
+    with pytest.raises(ValueError, match="part of the stream ran out"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "sizes", "arguments"),
+    [
+        ("ddp", (16, 0), {}),
+        ("ddp", (6, 16), {"eval_strategy": "epoch"}),
+        ("ddp", (6, 16), {"logging_strategy": "epoch"}),
+        ("fsdp", (6, 16), {"save_strategy": "epoch"}),
+    ],
+    ids=["empty file", "evaluation", "logging", "saving"],
+)
+def test_a_group_that_would_stop_or_act_on_its_epoch_alone_raises(wrapper, sizes, arguments):
+    run_ranks(4, _end_an_epoch_alone, wrapper, sizes, arguments, init=False, timeout=60)

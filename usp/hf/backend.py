@@ -142,12 +142,12 @@ class Backend:
             | replaced,
         )
 
-    def check_streams(self, batches: int) -> None:
-        """Raises unless all groups have this many batches in hand. Only a stream split by its files can end apart."""
+    def check_streams(self, *, ended: bool) -> None:
+        """Raises unless the data has ended for all groups or for none. Only a stream split by its files ends apart."""
         if self.dp_group is None or self.accelerator.dispatch_batches is not False:
             return
         try:
-            channel(self.dp_group).agree({"the batches that they have left": batches})
+            channel(self.dp_group).agree({"the end of the data": ended})
         except ValueError:
             raise ValueError(
                 "one group's part of the stream ran out before another's, which would wait for it forever. With "

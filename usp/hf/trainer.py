@@ -26,6 +26,7 @@ def adapt(trainer: Any, backend: Backend) -> None:
     check_model(*find_model(trainer.model))
     backend.whole_batches = True
     stock = {name: getattr(trainer, name) for name in (*_COUNTING, *_OTHERS)}
+    stock["on_epoch_end"] = trainer.callback_handler.on_epoch_end
     wants_logits = False
     positions = getattr(trainer.data_collator, "return_position_ids", None)
 
@@ -44,18 +45,22 @@ def adapt(trainer: Any, backend: Backend) -> None:
             output = as_groups(stock["evaluation_loop"], loader, description, prediction_loss_only, *args, **kw)
         finally:
             wants_logits = False
-        backend.check_streams(0)
+        backend.check_streams(ended=True)
         return output
 
     def prediction_step(*args: Any, **kwargs: Any) -> Any:
-        backend.check_streams(1)
+        backend.check_streams(ended=False)
         return stock["prediction_step"](*args, **kwargs)
 
-    def get_batch_samples(*args: Any, **kwargs: Any) -> Any:
-        batches, count = as_groups(stock["get_batch_samples"], *args, **kwargs)
-        if batches:  # a group that has none begins its next epoch, and so stays in step
-            backend.check_streams(len(batches))
-        return batches, count
+    def get_batch_samples(epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        return as_groups(stock["get_batch_samples"], _in_step(epoch_iterator, backend), *args, **kwargs)
+
+    def on_epoch_end(*args: Any, **kwargs: Any) -> Any:
+        """A group may begin its next epoch alone. Anything else needs the others to have ended theirs too."""
+        control = stock["on_epoch_end"](*args, **kwargs)
+        if control.should_training_stop or control.should_evaluate or control.should_save or control.should_log:
+            backend.check_streams(ended=True)
+        return control
 
     def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with _noise_of_whole_rows(trainer, inputs):
@@ -80,11 +85,24 @@ def adapt(trainer: Any, backend: Backend) -> None:
     trainer.evaluation_loop = evaluation_loop
     trainer.prediction_step = prediction_step
     trainer.get_batch_samples = get_batch_samples
+    trainer.callback_handler.on_epoch_end = on_epoch_end
     trainer.training_step = training_step
+    trainer.hyperparameter_search = _refuse_search
     trainer._prepare_inputs = prepare_inputs
     trainer._get_dataloader = get_dataloader
     trainer.get_total_train_batch_size = lambda args: stock["get_total_train_batch_size"](args) // backend.size
     trainer.floating_point_ops = lambda inputs: stock["floating_point_ops"](inputs) / backend.size
+
+
+def _in_step(batches: Iterator[Any], backend: Backend) -> Iterator[Any]:
+    """The batches of one step, each checked before the trainer counts its tokens with the other groups."""
+    begun = False
+    for batch in batches:
+        backend.check_streams(ended=False)
+        begun = True
+        yield batch
+    if begun:  # otherwise the group skips this step, and ends its epoch
+        backend.check_streams(ended=True)
 
 
 @contextmanager
@@ -99,6 +117,13 @@ def _noise_of_whole_rows(trainer: Any, inputs: Any) -> Iterator[None]:
 
     with find_model(trainer.model)[1].get_input_embeddings().register_forward_pre_hook(rescale):
         yield
+
+
+def _refuse_search(*args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "hyperparameter_search gives each trial a new Accelerator, which usp has not set up for this trainer: launch "
+        "one job for each trial, or search at sp_size=1"
+    )
 
 
 def _check_loss(trainer: Any) -> None:
