@@ -5,7 +5,7 @@
 
 A step is forward and backward with checkpointing, in bf16 on a GPU, without the optimizer or the averaging of
 gradients. All run cuDNN's attention on a GPU and torch's flash kernel on a CPU. Each transfer takes its bytes over
-`--gbytes-per-second` on one link, beside the compute; NCCL's share of the GPU is not modelled. Each result is a line of
+`--gbytes-per-second` on one link, beside the compute, as in `usp bench`. Each result is a line of
 JSON, where `over_floor` is the time over that of the unsharded step divided by the ranks.
 """
 
@@ -28,7 +28,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 import usp
-from usp.tools.bench.replay import TRANSFERS, replayed
+from usp.tools.bench.links import LinkRates
+from usp.tools.bench.replay import counted, replayed
 
 MODELS = {
     "1.3B": {"num_attention_heads": 12, "ffn_dim": 8960},
@@ -40,47 +41,9 @@ DEVICE, DTYPE = torch.device("cuda" if CUDA else "cpu"), torch.bfloat16 if CUDA 
 KERNEL, BACKEND = ("cudnn", "_native_cudnn") if CUDA else ("cpu_flash", "native")  # usp's name, and diffusers'
 
 
-class Transfer:
-    def __init__(self, wait: Callable[[], None]) -> None:
-        self.wait = wait
-
-
-class Link:
-    """Carries one transfer at a time. On a GPU it is a stream that spins, and on a CPU a time on the clock."""
-
-    def __init__(self, bytes_per_second: float) -> None:
-        self.rate, self.free_at, self.sent = bytes_per_second, 0.0, 0.0
-        if CUDA:
-            self.stream = torch.cuda.Stream(priority=-1)
-            self.cycles_per_second = max(1e8 / seconds(partial(torch.cuda._sleep, 10**8)) for _ in range(3))
-
-    def send(self, size: float, fill: Callable[[], Any]) -> Transfer:
-        self.sent += size
-        if not CUDA:
-            fill()
-            end = self.free_at = max(self.free_at, time.perf_counter()) + size / self.rate
-            return Transfer(lambda: time.sleep(max(0, end - time.perf_counter())))
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            fill()
-            torch.cuda._sleep(round(size / self.rate * self.cycles_per_second))
-        return Transfer(self.stream.record_event().wait)
-
-
 @contextmanager
-def timed(link: Link) -> Iterator[None]:
-    """Inside a replay, sends the transfers of usp and of diffusers over `link`."""
-
-    def over_link(name: str, size_of: Callable[..., float]) -> Callable[..., Any]:
-        untimed = getattr(dist, name)
-
-        def call(*args: Any, **named: Any) -> Any:
-            transfer = link.send(size_of(*args, **named), partial(untimed, *args, **named))
-            if name == "batch_isend_irecv":
-                return [transfer]
-            return transfer if named.get("async_op") else transfer.wait()
-
-        return call
+def diffusers_transfers_replayed() -> Iterator[None]:
+    """Inside a replay, sends diffusers' other collectives as those that the replay times."""
 
     def all_to_all(x: Tensor, received: list[int] | None, sent: list[int] | None, group: Any) -> Tensor:
         out = x.new_empty(sum(received) if received else len(x), *x.shape[1:])
@@ -92,16 +55,23 @@ def timed(link: Link) -> Iterator[None]:
         dist.all_gather_into_tensor(out, x, group)
         return torch.cat(out.chunk(group.size()), gather_dim) if gather_dim else out
 
+    def all_gather_list(parts: list[Tensor], x: Tensor, group: Any = None) -> None:
+        if x.is_floating_point():
+            all_gather(x, 0, group or dist.group.WORLD)
+        torch._foreach_copy_(parts, [x] * len(parts))
+
     def permute(x: Tensor, destinations: list[int], group: Any) -> Tensor:
-        out = torch.empty_like(x)
-        link.send(x.nbytes, partial(out.copy_, x)).wait()
+        out, peer = torch.empty_like(x), destinations[group.rank()]
+        ops = [dist.P2POp(op, own, None, group, 0, peer) for op, own in ((dist.isend, x), (dist.irecv, out))]
+        dist.batch_isend_irecv(ops)[0].wait()
         return out
 
-    sizes = {name: partial(lambda of, *args, **named: of(*args, **named)[1], of) for name, of in TRANSFERS.items()}
-    sizes["all_gather"] = lambda parts, x, *_, **__: x.nbytes * (len(parts) - 1)
-    sizes["all_reduce"] = lambda x, *_, **__: 2 * x.nbytes
+    def all_reduce(x: Tensor, op: Any = None, group: Any = None) -> None:
+        for _ in range(2):
+            dist.reduce_scatter_tensor(x.new_empty(x.numel() // dist.get_world_size(group)), x, group=group)
+
     with (
-        mock.patch.multiple(dist, **{name: over_link(name, size_of) for name, size_of in sizes.items()}),
+        mock.patch.multiple(dist, all_gather=all_gather_list, all_reduce=all_reduce),
         mock.patch.multiple(funcol, all_to_all_single=all_to_all, all_gather_tensor=all_gather, permute_tensor=permute),
     ):
         yield
@@ -153,14 +123,14 @@ def measure(name: str, shard: Callable[[Any], Any] | None, options: argparse.Nam
         if not options.sampling:
             loss.backward()
 
-    link = Link(options.gbytes_per_second * 1e9)
-    with replayed(options.ranks, options.ranks // 2), timed(link):
+    rates = LinkRates(node=options.gbytes_per_second)
+    with replayed(options.ranks, options.ranks // 2, rates), diffusers_transfers_replayed():
         attention = shard and shard(model)
         step()
-        link.sent = 0
-        result = {"ms": round(1000 * statistics.median(seconds(step) for _ in range(options.steps)), 2)}
+        with counted() as sent:
+            result = {"ms": round(1000 * statistics.median(seconds(step) for _ in range(options.steps)), 2)}
     mesh = {"mesh": [attention.ulysses_degree, attention.ring_degree]} if attention else {}
-    return result | {"sent_bytes": round(link.sent / options.steps)} | mesh
+    return result | {"sent_bytes": round(sum(sent) / options.steps)} | mesh
 
 
 def main() -> None:

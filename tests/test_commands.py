@@ -6,15 +6,19 @@ import json
 import re
 import runpy
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 from manual import ROOT, blocks
 from ranks import run_ranks
 
 import usp
 from usp import cli
 from usp.kernels.cpu import CpuFlash
+from usp.tools.bench import links
 from usp.tools.bench.replay import replayed
 
 
@@ -86,6 +90,25 @@ def test_bench_of_a_recurrence():
         1, replay, "--cpu", "--tokens", "32", "--ranks", "2", "--workloads", "delta-dense-128k", init=False
     )
     assert re.search(r"1 × 2 +usp +\d", text) and "all-to-all over heads" in text
+
+
+def transfers_over_timed_links():
+    """Rank 9 of 16, on a clock that only sleep moves."""
+    clock = [0.0]
+    time = SimpleNamespace(perf_counter=lambda: clock[0], sleep=lambda seconds: clock.append(clock.pop() + seconds))
+    x, ends = torch.zeros(16, 250), []  # 1,000 bytes a row
+    with mock.patch.object(links, "time", time), replayed(16, 9, links.LinkRates(node=1e-6, network=1e-7)):
+        first, second = (dist.all_to_all_single(x, x, async_op=True) for _ in range(2))
+        (third,) = dist.batch_isend_irecv([dist.P2POp(dist.isend, x[0], 8), dist.P2POp(dist.irecv, x[:2], 10)])
+        for request in (third, first, second):
+            request.wait()
+            ends.append(clock[0])
+    return ends
+
+
+def test_a_replays_links_queue_their_transfers():
+    # An all-to-all takes 7 s in the node, and 80 s on the network beside that.
+    assert run_ranks(1, transfers_over_timed_links, init=False)[0] == pytest.approx([16, 80, 160], abs=0.01)
 
 
 def replay(*argv):

@@ -17,7 +17,7 @@ from usp.schedule.mask import Mask
 from usp.tools.verify import Case, differentiate, error, reference
 
 ON_CPU = [("cpu_flash", "cpu"), ("tiled", "cpu")]
-ON_GPU = [(name, "cuda") for name in ("flash4", "flash2", "cudnn", "torch_flash", "tiled")]
+ON_GPU = [(name, "cuda") for name in ("flash4", "flash2", "cudnn", "torch_flash", "matmul", "tiled")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -36,6 +36,7 @@ SERVES = {
     "cudnn": set(),
     "flash2": {Feature.PACKING, Feature.WINDOW, Feature.SOFTCAP, Feature.DETERMINISM},
     "torch_flash": {Feature.PACKING, Feature.WINDOW, Feature.DROPOUT, Feature.DETERMINISM},
+    "matmul": {Feature.PACKING, Feature.WINDOW, Feature.SOFTCAP, Feature.DETERMINISM},
     "cpu_flash": {Feature.PACKING, Feature.DETERMINISM},
     "tiled": set(Feature),
 }
@@ -51,6 +52,10 @@ def excuse(name, dim=64, features=()):
         return f"{PACKAGES[name]} is not installed"
     if name == "flash2" and torch.version.hip and Feature.SOFTCAP in features:
         return "it has no softcap on ROCm"
+    if name == "matmul" and torch.version.hip:
+        return "it needs an NVIDIA GPU"
+    if dim > 256 and name not in ("matmul", "tiled", "cpu_flash"):
+        return "it lacks this head dim"
     if name not in ("flash4", "cudnn"):
         return None
     generation = None if torch.version.hip else torch.cuda.get_device_capability()[0]
@@ -116,13 +121,22 @@ def test_strides_after_a_contiguous_call(setup):
 
 
 @pytest.mark.parametrize(
-    ("dim", "value_dim", "kv_heads"), [(192, 128, 8), (192, 128, 2), (256, 256, 2), (36, 36, 2), (96, 96, 2)]
+    ("dim", "value_dim", "kv_heads"),
+    [(192, 128, 8), (192, 128, 2), (256, 256, 2), (36, 36, 2), (96, 96, 2), (512, 512, 1), (576, 512, 2)],
 )
 def test_head_dims(setup, dim, value_dim, kv_heads):
     attn, case, device = setup
     require(attn.kernel, device, case.dtype, dim)
     case = replace(case, dim=dim, value_dim=value_dim, kv_heads=kv_heads)
     check(attn, case, case.inputs(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{}, {"window_size": (9000, 0), "softcap": 5.0}, {"causal": False, "batch": 2}])
+def test_wide_heads_over_several_tiles(changes):
+    attn, case = USPAttention(), Case((3, 10001, 700, 1), heads=2, kv_heads=1, dim=512, dtype=torch.bfloat16)
+    check(attn, replace(case, **changes), replace(case, **changes).inputs("cuda"))
+    assert attn.kernel_name == "matmul"
 
 
 FEATURES = {

@@ -54,7 +54,7 @@ def check_sample(ranks, kernel):
 
 
 @pytest.mark.parametrize("ranks", MESHES)
-@pytest.mark.parametrize("kernel", ["flash4", "flash2", "cudnn", "torch_flash"])
+@pytest.mark.parametrize("kernel", ["flash4", "flash2", "cudnn", "torch_flash", "matmul"])
 def test_kernels(ranks, kernel):
     if reason := excuse(kernel):
         pytest.skip(reason)

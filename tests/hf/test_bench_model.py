@@ -46,19 +46,30 @@ def on_real_ranks(folder):
 def test_real_ranks_check_the_gradients_and_then_time_each_method(tmp_path):
     report, spoiled = run_ranks(4, on_real_ranks, tmp_path)[0]
     assert report["checked"] and report["mode"] == "4 ranks over gloo"
-    assert shapes(report) == [("deepspeed", 2, False, 2), ("usp", 2, False, 2), ("usp", 1, False, 2)]
-    assert shapes(spoiled) == [("deepspeed", 2, True, 0)]
+    assert shapes(report) == [*[("deepspeed", 2, False, 2)] * 2, ("usp", 2, False, 2), ("usp", 1, False, 2)]
+    assert shapes(spoiled) == [("deepspeed", 2, True, 0)] * 2
 
 
 def replay(folder):
     del os.environ["RANK"]
     packs = []
     with mock.patch.object(step_methods, "with_usp", lambda *_: lambda pack, _: packs.append(pack.lengths)):
-        bench(folder, "--ranks 4 --sp-size 2 --libraries usp --seed 5")
+        bench(folder, "--ranks 4 --sp-size 2 --libraries usp --seed 5 --ulysses-degrees 2")
     rows = steps.draw_rows([3, 7, 20, 50], 6, 61, True, steps.random.Random(5))
     pairs = list(zip(rows[::2], rows[1::2], strict=True))
-    assert packs[:3] == [tuple(max(pair, key=lambda row: sum(n**2 for n in row))) for pair in pairs]
-    assert packs[3:] == [(*first, *second) for first, second in pairs]
+    weights = 2 * (2 * 32 * 32 + 2 * 32 * 8 + 3 * 32 * 32) + 64 * 32
+
+    def work(row):
+        return sum(8 * weights * n + 9 * 2 * 32 * n**2 for n in row)
+
+    assert packs[:3] == [tuple(max(pair, key=work)) for pair in pairs]
+    assert packs[3:] == [(*first, *second) for first, second in pairs] * 2  # on the two ends of the ring
+
+    packs.clear()
+    with mock.patch.object(step_methods, "with_deepspeed", lambda *_: lambda pack, _: packs.append(pack.lengths)):
+        bench(folder, "--ranks 4 --sp-size 2 --libraries deepspeed --seed 5")
+    for (first, second), dealt in zip(pairs, packs[3:], strict=True):
+        assert work(first + second) / 2 <= work(dealt) <= work(first + second) / 2 + work(dealt[-1:])
 
     for flags, config, message in (
         ("--ranks 4 --sp-size 3", {}, "do not divide"),
@@ -68,13 +79,13 @@ def replay(folder):
     ):
         with pytest.raises(ValueError, match=message):
             bench(folder, flags, **config)
-    return bench(folder, "--ranks 4 --sp-size 2 --ulysses-degrees 2")
+    return bench(folder, "--ranks 4 --sp-size 2 --ulysses-degrees 2 --reduce-memory")
 
 
 def test_a_replay_takes_the_busiest_group(tmp_path):
     (report,) = run_ranks(1, replay, tmp_path, init=False)
     assert (report["mode"], report["checked"]) == ("replay", False)
-    assert shapes(report) == [("deepspeed", 2, False, 2), ("usp", 2, False, 2), ("usp", 1, False, 2)]
+    assert shapes(report) == [*[("deepspeed", 2, False, 2)] * 2, ("usp", 2, False, 2), ("usp", 1, False, 2)]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from usp.cli.job import joined, say, world_size
 from usp.layout import Grid
 from usp.tools.bench import recurrent
 from usp.tools.bench.blocks import TORCHSCRIPT
+from usp.tools.bench.links import LinkRates
 from usp.tools.bench.measure import DTYPE
 from usp.tools.bench.methods import PACKAGES, missing
 from usp.tools.bench.run import check, floor_ms, measure, trials
@@ -36,6 +37,9 @@ def main(argv: list[str]) -> None:
     add("--libraries", nargs="+", choices=PACKAGES, help="default: all that are installed")
     add("--ulysses-degrees", nargs="+", type=int, metavar="U", help="default: pure ring, a hybrid, and pure Ulysses")
     add("--ranks", type=int, help="for a replay; default: the workload's")
+    links = parser.add_mutually_exclusive_group().add_argument
+    links("--links", nargs=2, type=float, metavar=("NODE", "NETWORK"), help="a replay's GB/s; default: 300 45")
+    links("--free-links", action="store_true", help="a replay's transfers take no time")
     add("--tokens", type=int, help="scale each workload to this many; default: keep its tokens a rank")
     add("--seed", type=int, help="of the packed documents; default: a new one")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -55,6 +59,7 @@ def main(argv: list[str]) -> None:
     with joined(args.cpu) as device:
         if device.type == "cpu" and not args.tokens:
             raise ValueError("the suite's sizes would take hours on a CPU. Pass a small size, such as --tokens 2048.")
+        rates = _link_rates(args)
         seed = [random.randrange(10**6) if args.seed is None else args.seed]
         if dist.is_initialized():
             dist.broadcast_object_list(seed)
@@ -64,13 +69,13 @@ def main(argv: list[str]) -> None:
             "torch": torch.__version__,
             "dtype": str(DTYPE),
             "seed": seed[0],
+            "links": rates and rates._asdict(),
             "checked": not args.no_check and (args.model is None or dist.is_initialized()),
         }
         say(", ".join(f"{name}: {value}" for name, value in report.items()))
         if not dist.is_initialized():
-            say("A replay runs one rank at a time with local copies for transfers. It shows no network, no NCCL,")
-            made = "Layouts and schedules are made before the timing." if args.model is None else "It is a simulation."
-            say(f"and no checks between ranks. {made}")
+            timed = "take the time of their bytes over those GB/s" if rates else "take no more time"
+            say(f"A replay is a simulation. It runs one rank at a time, whose transfers are local copies that {timed}.")
         if absent:
             say(f"Skipped, as {advice}")
         if not TORCHSCRIPT and {"yunchang", "ring-flash-attn"} & set(libraries):
@@ -78,10 +83,12 @@ def main(argv: list[str]) -> None:
         if args.model is None:
             works = [_sized(work, args) for work in (*suite(seed[0]), MILLION) if work.name in args.workloads]
             scans = [_sized(work, args) for work in recurrent.suite(seed[0]) if work.name in args.workloads]
-            results: Iterator[dict] = chain(_run(works, libraries, args, device), _run_recurrent(scans, device))
+            results: Iterator[dict] = chain(
+                _run(works, libraries, args, device, rates), _run_recurrent(scans, device, rates)
+            )
         else:
             report |= {"model": args.model, "layers": args.layers, "liger": bool(args.liger)}
-            results = bench_model.run(args, libraries, device, seed[0])
+            results = bench_model.run(args, libraries, device, seed[0], rates)
         done = report.setdefault("workloads" if args.model is None else "methods", [])
         for result in results:
             done.append(result)
@@ -91,6 +98,14 @@ def main(argv: list[str]) -> None:
     wrong += [row for row in report.get("methods", ()) if row["wrong"]]
     if any(row["library"] == "usp" for row in wrong):
         sys.exit("usp gave wrong values. Run `usp check`, and report what it prints.")
+
+
+def _link_rates(args: argparse.Namespace) -> LinkRates | None:
+    if dist.is_initialized() and (args.links or args.free_links):
+        raise ValueError("--links and --free-links are for a replay, and this job has real links. Leave them out.")
+    if not all(rate > 0 for rate in args.links or ()):
+        raise ValueError(f"--links takes two rates above 0, in GB/s, not {args.links}.")
+    return None if dist.is_initialized() or args.free_links else LinkRates(*args.links or ())
 
 
 def _sized(work: Workload, args: argparse.Namespace) -> Workload:
@@ -103,7 +118,9 @@ def _sized(work: Workload, args: argparse.Namespace) -> Workload:
     return work.on(ranks, tokens) if args.tokens else replace(work.on(ranks, tokens), window=work.window)
 
 
-def _run(works: list[Workload], libraries: list[str], args: argparse.Namespace, device: torch.device) -> Iterator[dict]:
+def _run(
+    works: list[Workload], libraries: list[str], args: argparse.Namespace, device: torch.device, rates: LinkRates | None
+) -> Iterator[dict]:
     planned = {}
     for work in works:
         degrees = [arguments.integer("--ulysses-degrees", u, 1) for u in args.ulysses_degrees or ()]
@@ -125,20 +142,20 @@ def _run(works: list[Workload], libraries: list[str], args: argparse.Namespace, 
                 wrong.append(asdict(setting))
                 say(f"{label}wrong values, not timed")
                 continue
-            rows.append(row := measure(work, setting, device))
+            rows.append(row := measure(work, setting, device, rates))
             share = f"{floor / (row['forward_ms'] + row['backward_ms']):.0%}" if floor else "-"
             sizes = f"{row['sent_bytes'] / 2**20:10.0f}{row['peak_bytes'] / 2**20:10.0f}"
             say(f"{label}{row['forward_ms']:9.2f}{row['backward_ms']:9.2f}{share:>9}{sizes}")
         yield result
 
 
-def _run_recurrent(works: list[Workload], device: torch.device) -> Iterator[dict]:
+def _run_recurrent(works: list[Workload], device: torch.device, rates: LinkRates | None) -> Iterator[dict]:
     for work in works:
         say(f"\n{work.name}: {work.tokens} tokens in {len(work.lengths)} documents, {work.heads} heads of {work.dim}")
         say("Values are not checked here: `usp check --recurrent` does that.")
         say(f"  {'U × R':<8}{'method':<32}   fwd ms   bwd ms of floor  sent MiB  peak MiB")
         rows, floor = [], 0.0
-        for row in recurrent.rows(work, device):
+        for row in recurrent.rows(work, device, rates):
             rows.append(row)
             total, mesh = row["forward_ms"] + row["backward_ms"], f"{row['ulysses']} × {work.ranks // row['ulysses']}"
             floor = total if row["method"] == recurrent.FLOOR else floor

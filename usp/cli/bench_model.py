@@ -16,12 +16,13 @@ from usp.hf.config import count
 from usp.hf.model_config import heads_of, load_config
 from usp.layout import Grid
 from usp.planner.documents import document_lengths, read_lengths
+from usp.tools.bench.links import NODE, LinkRates
 from usp.tools.bench.run import kernels
 from usp.tools.bench.workloads import Workload, long_tailed
 
-FLAGS = ("layers", "sp_size", "steps", "lengths", "column", "liger")
+FLAGS = ("layers", "sp_size", "steps", "lengths", "column", "liger", "reduce_memory", "offload")
 LIBRARIES = ("usp", "deepspeed")
-NODE, TOKENS_PER_RANK, STEPS, SAMPLED_TOKENS = 8, 16384, 16, 1 << 25
+TOKENS_PER_RANK, STEPS, SAMPLED_TOKENS = 16384, 16, 1 << 25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", metavar="FILE", help="a sample of documents' lengths, as for `usp plan`; default: long-tailed")
     add("--column", help="of a CSV file of lengths")
     add("--liger", action="store_true", default=None, help="apply Liger's kernels, for usp and its peer")
+    add("--reduce-memory", action="store_true", default=None, help="usp takes `reduce_memory` for checkpointing")
+    add("--offload", action="store_true", default=None, help="the same, with its offload")
 
 
 def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -52,7 +55,9 @@ def check_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -
         raise ImportError("--liger needs Liger, which is not installed: pip install liger-kernel")
 
 
-def run(args: argparse.Namespace, libraries: list[str], device: torch.device, seed: int) -> Iterator[dict[str, Any]]:
+def run(
+    args: argparse.Namespace, libraries: list[str], device: torch.device, seed: int, rates: LinkRates | None
+) -> Iterator[dict[str, Any]]:
     """Yields a row for each method. One with wrong gradients has no times."""
     config = load_config(args.model).get_text_config()
     from usp.tools.bench import step_methods, steps  # which import Transformers
@@ -72,7 +77,7 @@ def run(args: argparse.Namespace, libraries: list[str], device: torch.device, se
     drawn = steps.draw_steps(document_lengths(sample), args.steps or STEPS, ranks // size, tokens, seed)
     heads = heads_of(config)
     kernel = kernels(Workload("", size, (tokens, 1), dim=heads["head_dim"]), device)[0]
-    job = steps.Job(config, ranks, size, drawn, device, bool(args.liger), kernel)
+    job = steps.Job(config, ranks, size, drawn, device, bool(args.liger), kernel, rates)
 
     methods = []
     if "deepspeed" in libraries and (refusal := step_methods.peer_refusal(config, size)):
@@ -80,26 +85,28 @@ def run(args: argparse.Namespace, libraries: list[str], device: torch.device, se
             raise ValueError(f"DeepSpeed's Ulysses cannot be timed: {refusal}. Leave it out of --libraries.")
         say(f"Skipped DeepSpeed's Ulysses, as {refusal}.")
     elif "deepspeed" in libraries:
-        methods.append(("deepspeed", Grid(size, 1)))
+        methods += [steps.Method("deepspeed", Grid(size, 1), each) for each in ("", steps.DEALT)[: ranks // size]]
+    memory = "offload" if args.offload else "reduce_memory" if args.reduce_memory else ""
     for each in sorted({size, ranks}) if "usp" in libraries else ():
         degrees = [arguments.integer("--ulysses-degrees", u, 1) for u in args.ulysses_degrees or ()]
         grids = [Grid(u, each // u) for u in degrees if each % u == 0 and u <= heads["num_heads"]]
         if degrees and not grids:
             raise ValueError(f"none of --ulysses-degrees fits {each} ranks and {heads['num_heads']} heads")
-        methods += [("usp", grid) for grid in grids or [steps.planned(job, each)]]
+        methods += [steps.Method("usp", grid, memory) for grid in grids or [steps.planned(job, each)]]
 
     say(f"\n{config.model_type}, {config.num_hidden_layers} layers: {ranks // size} × {tokens} tokens a step")
-    say(f"  {'method':<11}{'groups':>6}  {'U × R':<20}{'mean ms':>10}{'median':>10}{'worst':>10}{'speed':>8}  peak MiB")
+    say(f"  {'method':<24}{'groups':>6}  {'U × R':<20}{'mean ms':>10}{'median':>10}{'worst':>10}{'speed':>8}  peak MiB")
     first = None
-    for library, grid in methods:
-        right = args.no_check or not dist.is_initialized() or steps.is_right(job, library, grid)
-        found = steps.measure(job, library, grid) if right else None
-        row = {"library": library, "grid": asdict(grid), "groups": ranks // grid.size, "pack_tokens": tokens}
-        label = f"  {library:<11}{row['groups']:6}  {grid.label:<20}"
+    for method in methods:
+        library, grid, variant = method
+        right = args.no_check or not dist.is_initialized() or steps.is_right(job, method)
+        found = steps.measure(job, method) if right else None
+        row = {"library": library, "variant": variant, "grid": asdict(grid), "groups": ranks // grid.size}
+        label = f"  {method!s:<24}{row['groups']:6}  {grid.label:<20}"
         if found is None:
             say(f"{label}wrong gradients, not timed")
         else:
             first = first or found["mean_ms"]
             times = "".join(f"{ms:10.1f}" for ms in (found["mean_ms"], found["median_ms"], max(found["step_ms"])))
             say(f"{label}{times}{first / found['mean_ms']:8.2f}{found['peak_bytes'] / 2**20:10.0f}")
-        yield row | {"wrong": found is None} | (found or {})
+        yield row | {"pack_tokens": tokens, "wrong": found is None} | (found or {})

@@ -1,7 +1,6 @@
 """The part of `usp plan` that takes document lengths or a dataset, and recommends a size of group."""
 
 import argparse
-import re
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -11,7 +10,7 @@ from typing import Any
 
 from usp.hf import require_extra
 from usp.hf.config import count
-from usp.hf.model_config import layer_kinds
+from usp.hf.model_config import layer_kinds, weights_of
 from usp.planner import Cluster, GroupPlan, GroupSize, document_lengths, plan_groups
 from usp.planner.documents import SAMPLED_ROWS, read_lengths
 from usp.planner.groups import STEPS
@@ -87,28 +86,6 @@ def _layers_of(config: Any, args: argparse.Namespace) -> dict[str, Any]:
     if not (window and 0 < sliding < len(kinds)):
         return {"num_layers": layers}
     return {"num_layers": layers, "window_size": (window - 1, 0), "windowed_layers": sliding * layers // len(kinds)}
-
-
-def weights_of(config: Any) -> int:
-    """Those that a token is multiplied by: the matrices but for the embeddings, and of experts only the chosen ones."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    text = config.get_text_config()
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(text, trust_remote_code=False)
-    except (ValueError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(
-            f"cannot build a causal language model from this config; give --num-weights: {cause}"
-        ) from None
-    chosen, total = getattr(text, "num_experts_per_tok", None), 0
-    for name, module in model.named_modules():
-        for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
-            is_routed = chosen and weight.ndim == 3 and re.search(r"(?<!shared_)experts|moe", name)
-            total += weight[0].numel() * chosen if is_routed else weight.numel() * (weight.ndim > 1)
-    return total
 
 
 def _sample(args: argparse.Namespace) -> list[int]:

@@ -1,6 +1,7 @@
 """The planner's arguments for a Transformers model."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,3 +116,25 @@ def attention_of(config: Any) -> dict[str, Any]:
     if window and not {"full_attention", "hybrid"} & {kind.name for kind in layer_kinds(config)}:
         return {**heads_of(config), "window_size": (window - 1, 0)}
     return heads_of(config)
+
+
+def weights_of(config: Any) -> int:
+    """Those that a token is multiplied by: the matrices but for the embeddings, and of experts only the chosen ones."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    text = config.get_text_config()
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(text, trust_remote_code=False)
+    except (ValueError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"cannot build a causal language model from this config; give --num-weights: {cause}"
+        ) from None
+    chosen, total = getattr(text, "num_experts_per_tok", None), 0
+    for name, module in model.named_modules():
+        for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):
+            is_routed = chosen and weight.ndim == 3 and re.search(r"(?<!shared_)experts|moe", name)
+            total += weight[0].numel() * chosen if is_routed else weight.numel() * (weight.ndim > 1)
+    return total

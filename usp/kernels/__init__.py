@@ -7,12 +7,13 @@ from usp.kernels.cpu import CpuFlash
 from usp.kernels.cudnn import Cudnn
 from usp.kernels.flash2 import Flash2
 from usp.kernels.flash4 import Flash4
+from usp.kernels.matmul import Matmul
 from usp.kernels.tiled import Tiled
 from usp.kernels.torch_flash import TorchFlash
 
 # Fastest first. The last takes everything.
 KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel for kernel in (Flash4(), Cudnn(), Flash2(), TorchFlash(), CpuFlash(), Tiled())
+    kernel.name: kernel for kernel in (Flash4(), Cudnn(), Flash2(), TorchFlash(), Matmul(), CpuFlash(), Tiled())
 }
 
 

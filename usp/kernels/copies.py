@@ -94,8 +94,12 @@ def triton_kernels(x: Tensor) -> Any:
     return _import_triton_kernels() if x.is_cuda and x.dtype != torch.float64 and x.numel() else None
 
 
+def has_triton() -> bool:
+    """Triton builds its launchers with a C compiler."""
+    return bool((os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")) and find_spec("triton"))
+
+
 @cache
 def _import_triton_kernels() -> Any:
-    """Triton builds its launchers with a C compiler. Without either, torch does the same in more launches."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return import_module("usp.kernels.copies_triton") if compiler and find_spec("triton") else None
+    """Without them, torch does the same in more launches."""
+    return import_module("usp.kernels.copies_triton") if has_triton() else None

@@ -17,6 +17,7 @@ from usp.distributed.collectives import exchange_rows
 from usp.distributed.groups import ALONE
 from usp.layout.placement import balanced_placement
 from usp.recurrent.call import why_not_fla
+from usp.tools.bench.links import LinkRates
 from usp.tools.bench.measure import DTYPE, time_calls
 from usp.tools.bench.replay import replayed
 from usp.tools.bench.workloads import K, Workload, long_tailed
@@ -40,11 +41,11 @@ def methods(work: Workload, device: torch.device) -> list[tuple[str, int]]:
     return found + [(BY_HEADS, work.ranks)] * (work.heads % work.ranks == 0)
 
 
-def measure(work: Workload, name: str, ulysses: int, device: torch.device) -> dict[str, Any]:
+def measure(work: Workload, name: str, ulysses: int, device: torch.device, rates: LinkRates | None) -> dict[str, Any]:
     """The slowest rank's times. A replay runs briefly each rank that can be the slowest, and then times that one."""
 
     def time_rank(rank: int | None, brief: bool = False) -> Any:
-        with nullcontext() if rank is None else replayed(work.ranks, rank):
+        with nullcontext() if rank is None else replayed(work.ranks, rank, rates):
             case = RecurrentCase(FUNCTIONS[work.name.split("-")[0]], (1,), 1, work.heads, work.heads, work.dim)
             tokens, function = _prepare(replace(case, dtype=DTYPE), work, name, ulysses, device)
             *names, _ = small = replace(case, dtype=DTYPE, lengths=(min(tokens, 256),)).inputs(device)
@@ -65,8 +66,8 @@ def measure(work: Workload, name: str, ulysses: int, device: torch.device) -> di
     return {"method": name, "ulysses": ulysses, **slowest._asdict()}
 
 
-def rows(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
-    return (measure(work, name, ulysses, device) for name, ulysses in methods(work, device))
+def rows(work: Workload, device: torch.device, rates: LinkRates | None) -> Iterator[dict[str, Any]]:
+    return (measure(work, name, ulysses, device, rates) for name, ulysses in methods(work, device))
 
 
 def _repeated(x: Tensor, tokens: int) -> Tensor:

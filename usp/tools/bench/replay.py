@@ -1,10 +1,11 @@
 """Counts what a rank sends, and replays a rank alone with local copies for its transfers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,32 +13,64 @@ import torch.distributed as dist
 from torch import Tensor
 
 from usp.distributed.agreement import Agreement
+from usp.tools.bench.links import NODE, LinkRates, Links, Transfer, meet
 
 NOISE_ELEMENTS = 1 << 26  # more than a GPU's cache holds
 
 
-def _all_to_all(output: Tensor, input: Tensor, *args: Any, **named: Any) -> tuple[list[Tensor], float]:
-    named |= dict(zip(("output_split_sizes", "input_split_sizes", "group"), args, strict=False))
-    sizes = named.get("input_split_sizes") or [1] * dist.get_world_size(named.get("group"))
-    return [output], input.nbytes * (1 - sizes[dist.get_rank(named.get("group"))] / max(1, sum(sizes)))
+class Traffic(NamedTuple):
+    """What one call moves: the tensors that it fills, and the bytes to and from other ranks, by their global rank."""
+
+    filled: list[Tensor]
+    sent: dict[int, float]
+    received: dict[int, float]
+    is_cuda: bool
 
 
-def _point_to_point(ops: Sequence[dist.P2POp]) -> tuple[list[Tensor], float]:
-    me = dist.get_rank()
-    sent = sum(op.tensor.nbytes for op in ops if op.op is dist.isend and op.peer != me)
-    return [op.tensor for op in ops if op.op is dist.irecv], sent
+def _by_peer(group: Any, size: float, shares: Sequence[int] | None = None) -> dict[int, float]:
+    """Divides `size` bytes among a group's ranks, and leaves out this one."""
+    ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
+    shares = shares or [1] * len(ranks)
+    unit = size / max(1, sum(shares))
+    return {rank: unit * share for rank, share in zip(ranks, shares, strict=True) if rank != me}
 
 
-def _gather_or_scatter(output: Tensor, input: Tensor, *args: Any, **named: Any) -> tuple[list[Tensor], float]:
-    return [output], abs(output.nbytes - input.nbytes)
+def _all_to_all(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: Any = None,
+    **_: Any,
+) -> Traffic:
+    sent = _by_peer(group, input.nbytes, input_split_sizes)
+    return Traffic([output], sent, _by_peer(group, output.nbytes, output_split_sizes), input.is_cuda)
 
 
-# From a call's arguments to the tensors that it fills and the bytes that leave the rank.
-TRANSFERS: dict[str, Callable[..., tuple[list[Tensor], float]]] = {
+def _point_to_point(ops: Sequence[dist.P2POp]) -> Traffic:
+    me, traffic = dist.get_rank(), Traffic([], defaultdict(float), defaultdict(float), ops[0].tensor.is_cuda)
+    for op in ops:
+        if op.op is dist.irecv:
+            traffic.filled.append(op.tensor)
+        if op.peer != me:
+            (traffic.received if op.op is dist.irecv else traffic.sent)[op.peer] += op.tensor.nbytes
+    return traffic
+
+
+def _gather(output: Tensor, input: Tensor, group: Any = None, **_: Any) -> Traffic:
+    """Across nodes, a node takes in each part once, and its GPUs pass it on."""
+    parts, node = _by_peer(group, max(output.nbytes, input.nbytes)), dist.get_rank() // NODE
+    neighbours, total = [rank for rank in parts if rank // NODE == node], sum(parts.values())
+    parts = {rank: size / (1 + len(neighbours)) for rank, size in parts.items() if rank // NODE != node}
+    parts |= dict.fromkeys(neighbours, (total - sum(parts.values())) / max(1, len(neighbours)))
+    return Traffic([output], parts, parts, input.is_cuda)
+
+
+TRANSFERS: dict[str, Callable[..., Traffic]] = {
     "all_to_all_single": _all_to_all,
     "batch_isend_irecv": _point_to_point,
-    "all_gather_into_tensor": _gather_or_scatter,
-    "reduce_scatter_tensor": _gather_or_scatter,
+    "all_gather_into_tensor": _gather,
+    "reduce_scatter_tensor": lambda output, input, op=None, group=None, **_: _gather(output, input, group),
 }
 
 
@@ -50,7 +83,7 @@ def counted() -> Iterator[list[int]]:
         real = getattr(dist, name)
 
         def call(*args: Any, **named: Any) -> Any:
-            sent.append(round(TRANSFERS[name](*args, **named)[1]))
+            sent.append(round(sum(TRANSFERS[name](*args, **named).sent.values())))
             return real(*args, **named)
 
         return call
@@ -60,20 +93,28 @@ def counted() -> Iterator[list[int]]:
 
 
 @contextmanager
-def replayed(world_size: int, rank: int) -> Iterator[None]:
+def replayed(world_size: int, rank: int, rates: LinkRates | None = None) -> Iterator[None]:
     """Makes this process one rank of a job whose transfers are copies of random numbers, on the compute stream.
 
-    Results have no meaning, and neither the network nor NCCL's share of the GPU shows in the time.
+    Results have no meaning. With `rates` it is a simulation: a transfer also occupies a link, and a meeting of the
+    ranks takes the host's time. Without them, neither the network nor NCCL's share of the GPU shows.
     """
+    links = Links(rates, rank) if rates else None
 
     def copying(name: str) -> Callable[..., Any]:
         def call(*args: Any, **named: Any) -> Any:
-            _fill(TRANSFERS[name](*args, **named)[0])
-            return [_Done()] if name == "batch_isend_irecv" else _Done()
+            traffic = TRANSFERS[name](*args, **named)
+            transfer = links.start(traffic.sent, traffic.received, traffic.is_cuda) if links else Transfer()
+            _fill(traffic.filled)
+            if name == "batch_isend_irecv":
+                return [transfer]
+            return transfer if named.get("async_op") else transfer.wait()
 
         return call
 
     def agree(self: Agreement, fields: Any, own: Any = None, *, combine: Any = list, **_: Any) -> Any:
+        if links:
+            meet(len(self.ranks))
         return combine([own] * len(self.ranks))
 
     import_module("torch.testing._internal.distributed.fake_pg")
@@ -104,11 +145,6 @@ def _fill(targets: list[Tensor]) -> None:
 @lru_cache(maxsize=1024)
 def _noise_like(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return _noise(dtype, device)[: shape.numel()].view(shape)
-
-
-class _Done:
-    def wait(self) -> None:
-        pass
 
 
 @cache

@@ -15,6 +15,7 @@ from usp.kernels.base import Feature, KernelRequirements
 from usp.layout import Grid
 from usp.layout.heads import split_heads
 from usp.mesh import share_gpu
+from usp.tools.bench.links import LinkRates
 from usp.tools.bench.measure import DTYPE, Timing, is_right, small, time_floor, time_setting
 from usp.tools.bench.methods import Setting, settings
 from usp.tools.bench.replay import replayed
@@ -36,8 +37,7 @@ def trials(work: Workload, grids: Sequence[Grid], libraries: Sequence[str], devi
     built_in = next(name for name in capable if name not in ("flash4", "flash2"))
     flash2 = next(name for name in capable if name in ("flash2", "torch_flash", "tiled"))
     found = (setting for grid in grids for setting in settings(work, grid, capable[0], built_in, flash2))
-    # Gathering head by head gains only overlap, which a replay does not have.
-    chosen = (s for s in found if s.library in libraries and (dist.is_initialized() or s.variant != "llama3 by head"))
+    chosen = (s for s in found if s.library in libraries)
     # With one ring rank yunchang sends to itself, which gloo cannot do.
     return [(work, s) for s in chosen if (s.library, s.grid.ring, device.type) != ("yunchang", 1, "cpu")]
 
@@ -86,7 +86,7 @@ def floor_ms(work: Workload, device: torch.device) -> float:
     return min(time_floor(name, work, device) for name in capable if name in (capable[0], "cudnn"))
 
 
-def measure(work: Workload, setting: Setting, device: torch.device) -> dict[str, Any]:
+def measure(work: Workload, setting: Setting, device: torch.device, rates: LinkRates | None) -> dict[str, Any]:
     """The slowest rank's times, the mean of the bytes sent, and the largest peak."""
     if dist.is_initialized():
         timings: list[Any] = [None] * dist.get_world_size()
@@ -94,11 +94,11 @@ def measure(work: Workload, setting: Setting, device: torch.device) -> dict[str,
         slowest = max(timings, key=lambda timing: timing.total_ms)
     else:
         ranks = _contenders(work, setting)
-        timings = [_replay(work, setting, device, rank, brief=len(ranks) > 1) for rank in ranks]
+        timings = [_replay(work, setting, device, rank, rates, brief=len(ranks) > 1) for rank in ranks]
         slowest = timings[0]
         if len(ranks) > 1:  # timed anew, since the largest of noisy times is too large
             rank, _ = max(zip(ranks, timings, strict=True), key=lambda pair: pair[1].total_ms)
-            slowest = _replay(work, setting, device, rank, brief=False)
+            slowest = _replay(work, setting, device, rank, rates, brief=False)
     return {
         **asdict(setting),
         "forward_ms": slowest.forward_ms,
@@ -108,8 +108,10 @@ def measure(work: Workload, setting: Setting, device: torch.device) -> dict[str,
     }
 
 
-def _replay(work: Workload, setting: Setting, device: torch.device, rank: int, brief: bool) -> Timing:
-    with replayed(setting.grid.size, rank):
+def _replay(
+    work: Workload, setting: Setting, device: torch.device, rank: int, rates: LinkRates | None, brief: bool
+) -> Timing:
+    with replayed(setting.grid.size, rank, rates):
         return time_setting(setting, work, device, brief=brief)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from usp.distributed.groups import split_group
+from usp.hf.memory.model import reduce_memory
 from usp.hf.model_config import heads_of, layer_kinds
 from usp.hf.models.batch import IGNORE
 from usp.hf.models.parallelize import parallelize
@@ -79,7 +80,9 @@ def unsharded(model: Any, documents: list[Tensor], labels: int) -> None:
         model(input_ids=ids, labels=ids, num_items_in_batch=labels, use_cache=False).loss.backward()
 
 
-def with_usp(model: Any, grid: Grid) -> Step:
+def with_usp(model: Any, grid: Grid, memory_settings: dict[str, Any] | None) -> Step:
+    if memory_settings is not None:
+        reduce_memory(model, **memory_settings)
     parallelize(model, grid.ulysses, grid.ring, ring_inner=grid.ring_inner)
 
     def step(pack: Pack, labels: int) -> None:
@@ -101,7 +104,7 @@ def with_deepspeed(model: Any, grid: Grid, kernel: str) -> Step:
         padding = -sum(pack.lengths) % grid.size  # it needs equal shards
         lengths = (*pack.lengths, padding) if padding else pack.lengths
         work = Workload("", grid.size, lengths, heads["num_heads"], heads["num_kv_heads"], heads["head_dim"])
-        AttentionInterface.register(PEER, partial(_attend, deepspeed_ulysses(work, model.device, group)))
+        AttentionInterface.register(PEER, partial(attend_with, deepspeed_ulysses(work, model.device, group)))
         shifted = F.pad(pack.labels, (-1, 1 + padding), value=IGNORE)
         rows = F.pad(pack.ids, (0, padding)), F.pad(pack.positions, (0, padding)), shifted
         ids, positions, targets = (x.chunk(grid.size, 1)[group.rank()].to(model.device) for x in rows)
@@ -111,7 +114,7 @@ def with_deepspeed(model: Any, grid: Grid, kernel: str) -> Step:
     return step
 
 
-def _attend(attend: Callable[..., Tensor], _: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **named: Any) -> Any:
+def attend_with(attend: Callable[..., Tensor], _: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **named: Any) -> Any:
     """The kernel scales by the root of the head dim, so a model's own scale goes into the queries."""
     scale = (named.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
     return attend(*(x.transpose(1, 2) for x in (q if abs(scale - 1) < 1e-6 else q * scale, k, v))), None
