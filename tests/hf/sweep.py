@@ -14,7 +14,7 @@ import torch
 from hf_models import documents, gradients, packed, padded, relative_error
 from manual import ROOT
 from ranks import run_ranks
-from tiny_models import KINDS, tiny_model, with_media
+from tiny_models import KINDS, required_inputs, tiny_model, with_media
 from transformers import AutoConfig
 
 import usp
@@ -78,6 +78,8 @@ def _on_ranks(model, model_type, media):
     everything = {model_type, support.backbone_of(model).config.model_type}
     with mock.patch.multiple(tested, MEDIA=dict.fromkeys(tested.MEDIA, everything), REDUCE_MEMORY=everything):
         batches = text_batches(model_type)
+        if required_inputs(model, batches[0][0]):  # and so one document in each row
+            batches = [(batch | required_inputs(model, batch),) * 2 for batch, _ in batches[:2]]
         results = {"text": verdict(model, batches, _sharded)}
         if results["text"] != EXACT:
             return results
@@ -152,7 +154,8 @@ MEDIA = {{"image": frozenset(_IMAGE.split()), "video": frozenset(_VIDEO.split())
 
 # A pattern in a verdict, and the manual's words for it.
 CAUSES = {
-    "^not built|^stock fails|could not run it": "Not tested, for want of a tiny model that runs on text alone",
+    "^not built|^stock fails": "Not tested, for want of a tiny model that runs",
+    "could not run it": "Refused: does not run on text alone, so usp cannot compare it",
     "its own attention|layers called usp's": "Refused: attention of its own",
     "encoder-decoder": "Refused: encoder-decoder",
     "mixes tokens in a way": "Refused: a kind of layer that usp does not shard",

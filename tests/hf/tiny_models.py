@@ -49,6 +49,9 @@ MAMBA = {"mamba_d_head": 32, "mamba_d_state": 4}
 NO_SHARED_KV = {"num_kv_shared_layers": 0}
 GEMMA4 = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 |= {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}}
+VOCABULARY_MAP = {"vocabulary_map": {"<image>": MEDIA_TOKENS["image"], "<|extra_200|>": 120, "IMGIMGBZ": 121}}
+INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": DIM}
+INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 CHANGES = {
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "paddleocr_vl", "glm4v", "glm46v", "glm_ocr", "glmga"], MROPE),
     "glm4v_moe": {"text_config.rope_parameters.mrope_section": [2, 1, 1]},
@@ -104,6 +107,19 @@ CHANGES = {
     "esm": {"vocab_size": VOCAB, "pad_token_id": 0, "mask_token_id": 1},
     "step3p7": {"text_config.sliding_window": 6},
     "mistral4": {"head_dim": DIM},
+    "apertus1p5": {"audio_config.codebook_dim": WIDTH, "audio_config.decoder_attention_num_groups": 4}
+    | {"vision_config.base_channels": 32, "vision_config.codebook_size": 4, "audio_config.codebook_size": 4}
+    | {"image_token_offset": 120, "audio_token_offset": 124},
+    "blt": {"encoder_hash_byte_group_vocab": VOCAB}
+    | {f"{part}_config.hidden_size_global": WIDTH for part in ("encoder", "decoder")},
+    "blip-2": {"image_token_index": MEDIA_TOKENS["image"], "num_query_tokens": 3},
+    "instructblip": {"image_token_index": MEDIA_TOKENS["image"], "num_query_tokens": 3},
+    "instructblipvideo": {"video_token_index": MEDIA_TOKENS["image"], "num_query_tokens": 3},
+    **{name: VOCABULARY_MAP | {"vq_config.base_channels": 32} for name in ("chameleon", "emu3")},
+    "diffusion_gemma": {f"text_config.{name}": 4 for name in ("num_experts", "top_k_experts", "moe_intermediate_size")},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "qwen4_exp_text": INDEXER,
+    "qwen4_exp": {f"text_config.{name}": value for name, value in INDEXER.items()},
 }
 
 
@@ -181,6 +197,19 @@ def tiny_model(kind, model_type):
         elif not weight.any():
             weight.data.normal_(std=0.2)
     return model.train()
+
+
+def required_inputs(model, batch):
+    """For the types that do not run without an image, whose tokens then follow a row's first."""
+    parameters, ids = inspect.signature(model.forward).parameters, batch["input_ids"].clone()
+    if "pixel_values" not in parameters or parameters["pixel_values"].default is None:
+        return {}
+    columns = batch["attention_mask"].cumsum(1)
+    ids[(columns > 1) & (columns <= 4)] = MEDIA_TOKENS["image"]
+    frames = [1] * ("video" in model.config.model_type)
+    pixels = torch.randn(len(ids), *frames, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    prompt = {"qformer_input_ids": ids[:, :2] % 90} if "qformer_input_ids" in parameters else {}
+    return {"input_ids": ids, "pixel_values": pixels, **prompt}
 
 
 def _media(config, vision, encoder, medium, count):

@@ -13,6 +13,7 @@ CAPABILITIES = {
     "cudnn": KernelCapabilities(packed=False, squares=True, align=128),
     "flash2": KernelCapabilities(),
     "torch_flash": KernelCapabilities(),
+    "matmul": KernelCapabilities(),
     "cpu_flash": KernelCapabilities(packed=False, squares=True),
     "tiled": KernelCapabilities(packed=False),
 }
