@@ -9,7 +9,7 @@ import sys
 from unittest import mock
 
 import pytest
-from manual import ROOT, blocks
+from manual import ROOT, anchors, blocks, prose
 from ranks import run_ranks
 
 import usp
@@ -111,9 +111,7 @@ def snippets(page, **names):
     exec("\n".join(blocks(page)), names or {})
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/transformers.md", "docs/hybrids.md", "docs/masks.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/recurrent.md", "docs/masks.md"])
 def test_snippets(page):
     run_ranks(4, snippets, page, init=False)
 
@@ -126,8 +124,17 @@ def test_the_planners_snippet(capsys):
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page_and_the_source_names_no_other():
+    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert pages == set(re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE))
+    for source in ROOT.glob("usp/**/*.py"):
+        assert set(re.findall(r"docs/[\w-]+\.md", source.read_text())) <= pages, source
 
 
 def losses_of_own_model(ranks, *argv, backend="gloo"):

@@ -60,8 +60,8 @@ def test_every_size_keeps_the_global_batch(world, sp, batch, sizes):
 
 
 def test_the_manuals_snippet():
-    exec(blocks("docs/wide-groups.md")[0], names := {})
-    assert names["plan"].predicted_gain > 1
+    exec(blocks("docs/choosing-sizes.md")[0], names := {})
+    assert names["plan"].predicted_gain > 1 and names["plan"].sp_size == 8 * names["plan"].batch_size
 
 
 def test_nothing_to_gain_keeps_the_size():

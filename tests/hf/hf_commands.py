@@ -16,11 +16,12 @@ MODULES = {"usp": "usp", "torchrun": "torch.distributed.run", "accelerate": "acc
 
 
 @contextmanager
-def started(command, prefix=(), **variables):
+def started(command, prefix=(), cwd=ROOT, **variables):
     program, *arguments = command.split()
+    module = [] if program == "python" else ["-m", MODULES[program]]
     process = subprocess.Popen(
-        [*prefix, sys.executable, "-m", MODULES[program], *arguments],
-        cwd=ROOT,
+        [*prefix, sys.executable, *module, *arguments],
+        cwd=cwd,
         env=os.environ | variables,
         text=True,
         stdout=subprocess.PIPE,

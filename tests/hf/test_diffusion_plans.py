@@ -75,7 +75,8 @@ def test_a_plan_is_enough():
 
 def _manual():
     names = {}
-    exec("\n".join(blocks("docs/diffusion.md")), names)
+    program = "\n".join(blocks("docs/diffusion.md")).replace("dist.destroy_process_group()", "")
+    exec(program.replace("torch.cuda.is_available()", "False"), names)
     model = randomized(diffusers.LongCatImageTransformer2DModel.from_config(names["image_model"].config))
     model._cp_plan, model.usp_spec = names["image_model"]._cp_plan, names["image_model"].usp_spec
     inputs = {name: x for name, x in flux(text=1).items() if name != "pooled_projections"}
