@@ -4,17 +4,14 @@ torchrun --nproc-per-node 4 benchmarks/soak.py
 """
 
 import argparse
-import gc
-import os
 import random
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
+from soak_report import report
 
 import usp
-from usp.cli.job import joined, say
+from usp.cli.job import joined
 from usp.tools.bench.replay import replayed
 from usp.tools.bench.workloads import long_tailed
 
@@ -28,7 +25,6 @@ args = parser.parse_args()
 
 with replayed(args.replay, 0) if args.replay else nullcontext(), joined() as device:
     cuda, rng = device.type == "cuda", random.Random(0)
-    say("step  host MiB  GPU MiB  objects  open files  process groups  store keys")
     for step in range(1, args.steps + 1):
         attn = usp.USPAttention(ring_degree=args.ring_degree, kernel=args.kernel)
         layout = attn.layout(long_tailed(rng.randint(args.tokens // 2, args.tokens), rng, args.tokens // 3))
@@ -36,8 +32,4 @@ with replayed(args.replay, 0) if args.replay else nullcontext(), joined() as dev
         dtype = torch.bfloat16 if cuda else torch.float32
         qkv = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
         attn(*qkv, layout=layout, causal=True, window_size=(100 if step % 2 else -1, 0)).sum().backward()
-        if step % max(1, args.steps // 8) == 0:
-            host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-            gpu = torch.cuda.memory_reserved() / 2**20 if cuda else 0
-            files, keys = len(os.listdir("/proc/self/fd")), attn.group.get_group_store().num_keys()
-            say(f"{step:4}{host:10.1f}{gpu:9.1f}{len(gc.get_objects()):9}{files:12}{dist.get_pg_count():16}{keys:12}")
+        report(step, args.steps)
