@@ -174,6 +174,10 @@ class Run:
                 prompts, result = next(script)
                 assert prompt_ids == prompts
                 torch.rand((), device=trainer.args.device)  # sampling moves the generators that shuffle the batch
+            elif self.sp == 1:  # the generators move as in a replay, so that both shuffle the batch alike
+                with torch.random.fork_rng():
+                    result = stock(prompt_ids, *args, **kwargs)
+                torch.rand((), device=trainer.args.device)
             else:
                 result = stock(prompt_ids, *args, **kwargs)
             turns.append(copy.deepcopy((prompt_ids, result)))

@@ -15,7 +15,7 @@ from datasets import Dataset
 from hf_jobs import parallelism
 from hf_losses import LOSSES
 from hf_models import add_lora, compare, documents, gradients, installed, make_model, packed, padded, relative_error
-from hf_post_training import Run, on_ranks, text, unsharded
+from hf_post_training import Run, assert_equal, on_ranks, text, unsharded
 from ranks import run_ranks
 
 import usp
@@ -171,11 +171,12 @@ def long_prompts():
 
 
 def trained(run, folder):
-    """The update is that of the stock trainer. Returns the share of its tokens that the layers saw."""
+    """The update and the logs are those of the stock trainer. Returns the share of its tokens that the layers saw."""
     run = run.saved(folder)
     results = on_ranks(run)
     references = on_ranks(Run(**vars(unsharded(run, results, wrapper="ddp"))))
-    assert all(relative_error(result["update"], references[0]["update"]) < 1e-4 for result in results)
+    for result in results:
+        assert_equal(result, references[0])
     return sum(result["notes"][0] for result in results) / sum(each["notes"][0] for each in references)
 
 
@@ -200,6 +201,11 @@ TRAINERS = {
         Run("GRPO", arguments=GRPO | {"steps_per_generation": 6, "num_iterations": 2, "max_steps": 4}),
         0.95,
     ),
+    "GRPO after an epoch's short last step": (
+        Run("GRPO", arguments=GRPO | {"steps_per_generation": 5, "max_steps": 7}),
+        0.95,
+    ),
+    "GRPO with masked completions": (Run("GRPO", arguments=GRPO | {"mask_truncated_completions": True}), 0.42),
     "GRPO whose loss depends on the batch": (Run("GRPO", arguments=GRPO | {"loss_type": "bnpo"}), 1.0),
     "GRPO with experts": (Run("GRPO", family="mixtral", sizes={"output_router_logits": False}, arguments=GRPO), 1.0),
     "RLOO": (Run("RLOO", arguments=GRPO), 0.42),
