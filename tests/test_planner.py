@@ -94,6 +94,13 @@ def test_memory_rules_out_a_mesh():
     assert not with_memory(min(c.memory_bytes for c in free.candidates) + 1e6).fits
 
 
+def test_a_tie_says_which_mesh_to_take_and_how_to_be_sure():
+    plan = usp.plan(world_size=2, num_heads=32, num_kv_heads=8, seq_len=2**19)
+    (rival,) = (c for c in plan.candidates if c is not plan.chosen)
+    assert rival.time == pytest.approx(plan.chosen.time, rel=0.03) and plan.chosen.transfer_time < rival.transfer_time
+    assert all(part in plan.reason for part in (f"ties with {rival.label}", f"Take {plan.chosen.label}:", "time a few"))
+
+
 def test_nccl_buffers_are_near_those_reported_for_a_node():
     """In NVIDIA/nccl#1685, the first all-to-all of 8 H100s took 4.34 - 1.06 GB, with 32 channels for each peer."""
     meshes = by_grid(usp.plan(world_size=8, num_heads=8))

@@ -262,7 +262,18 @@ def test_datasets_give_the_plan_of_their_lengths(run, tmp_path, monkeypatch):
     expected = run(f"{line} --lengths few.txt")
     for flags in ("saved", "splits --split test", "files --column n", "rows.jsonl --column text --tokenizer words"):
         assert run(f"{line} --dataset {flags}") == expected
-    for flags, message in (("splits --split dev", "no split 'dev'"), ("./none", "no such file")):
+    files = {"points.csv": "n\n" + "".join(f"{n}.0\n" for n in LENGTHS[1:6]), "empty.jsonl": ""}
+    files |= {"total.csv": "n\n5\n1\n2\n9\n17\n", "commas.csv": 'n\n"1,200"\n'}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert run(f"{line} --dataset points.csv --column n") == expected
+    for flags, message in (
+        ("splits --split dev", "no split 'dev'"),
+        ("./none", "no such file"),
+        ("empty.jsonl", "is empty"),
+        ("total.csv --column n", "is a total"),
+        ("commas.csv --column n", "'1,200'.*digits alone"),
+    ):
         with pytest.raises(ValueError, match=message):
             run(f"{line} --dataset {flags}")
 

@@ -120,9 +120,11 @@ def test_flags_beat_the_file_which_beats_the_environment(launched, name):
         ),
         ("", config("cpu.yaml").replace("num_processes: 4", "num_processes: '4'"), "with no quotes"),
         ("", config("cpu.yaml") + "  7: 2\n", "the key 7 in line"),
-        ("", "", "not a UTF-8 YAML mapping"),
+        ("", "", "not a UTF-8 YAML mapping: it has no line"),
+        ("", config("fsdp2.yaml").replace("type: FSDP", "type:"), "distributed_type in line 2 .* is empty"),
+        ("", config("fsdp2.yaml").replace("backend: usp", "backend: USP"), "must be usp or deepspeed, not 'USP'"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_settings_that_cannot_be_honoured_are_refused(launched, arguments, text, reason):
     with pytest.raises(ValueError, match=reason):

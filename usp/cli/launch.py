@@ -14,6 +14,7 @@ from usp.hf import require_extra
 from usp.hf.config import SETTINGS, USPConfig, boolean
 
 PREFIX = "parallelism_config_"
+BACKENDS = ["usp", "deepspeed"]
 # Settings that Accelerate reads from the environment, but has no flag for.
 _UNFLAGGED = {f"{PREFIX}sp_allow_recurrent_layers", f"{PREFIX}sp_disable_in_eval"}
 
@@ -53,7 +54,7 @@ def main(argv: list[str]) -> None:
 def _extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.prog, parser.description = "usp launch", __doc__
     backend = parser._option_string_actions[f"--{PREFIX}sp_backend"]
-    backend.choices, backend.help = ["usp", "deepspeed"], "The sequence-parallel back end. Defaults to usp."
+    backend.choices, backend.help = BACKENDS, "The sequence-parallel back end. Defaults to usp."
     group = parser.add_argument_group("usp")
     for name, (parse, summary) in SETTINGS.items():
         flag = f"--{PREFIX}sp_{name}"
@@ -73,7 +74,10 @@ def _resolve(args: argparse.Namespace) -> tuple[argparse.Namespace, Any]:
     path = Path(args.config_file or launch.default_config_file)
     try:
         if path.is_file() and (args.config_file or not args.cpu):
-            _check_keys(yaml.compose(path.read_text("utf-8"), yaml.SafeLoader), path)
+            root = yaml.compose(path.read_text("utf-8"), yaml.SafeLoader)
+            if root is None or root.id != "mapping":
+                raise yaml.YAMLError("it has no line of the form `key: value`")
+            _check_keys(root, path)
         resolved, file, _ = launch._validate_launch_command(copy.deepcopy(args))
     except (yaml.YAMLError, UnicodeError, AttributeError) as error:
         raise ValueError(f"{path} is not a UTF-8 YAML mapping: {error}") from None
@@ -83,7 +87,7 @@ def _resolve(args: argparse.Namespace) -> tuple[argparse.Namespace, Any]:
 def _check_keys(node: Any, path: Path) -> None:
     """YAML would keep only the last of two equal keys, and Accelerate fails obscurely on the rest."""
     seen = set()
-    for key, value in node.value if node is not None and node.id == "mapping" else ():
+    for key, value in node.value if node.id == "mapping" else ():
         where = f"line {key.start_mark.line + 1} of {path}"
         if not key.tag.endswith((":str", ":merge")):
             raise ValueError(f"the key {key.value} in {where} is not a name")
@@ -91,6 +95,8 @@ def _check_keys(node: Any, path: Path) -> None:
             raise ValueError(f"{key.value} stands a second time in {where}, and would replace the first: join the two")
         if key.value in ("num_processes", "num_machines") and not value.tag.endswith((":int", ":null")):
             raise ValueError(f"{key.value} in {where} must be a whole number, with no quotes")
+        if key.value == "distributed_type" and value.tag.endswith(":null"):
+            raise ValueError(f"distributed_type in {where} is empty: write one such as MULTI_GPU, FSDP or DEEPSPEED")
         seen.add(key.value)
         _check_keys(value, path)
 
@@ -105,6 +111,8 @@ def _export(args: argparse.Namespace, from_file: dict[str, Any]) -> None:
     settings |= {key: value for key, value in from_file.items() if value is not None}
     settings |= {key: getattr(args, key) for key in known & args.nondefault}
     backend = settings.setdefault(f"{PREFIX}sp_backend", "usp")
+    if backend not in BACKENDS:
+        raise ValueError(f"{PREFIX}sp_backend must be {' or '.join(BACKENDS)}, not {backend!r}")
     ours = [name for name in SETTINGS if f"{PREFIX}sp_{name}" in settings and name != "seq_length"]
     if backend != "usp" and ours:
         raise ValueError(f"{ours[0]} is a setting of usp, but the back end is {backend}: set {PREFIX}sp_backend to usp")

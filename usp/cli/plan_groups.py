@@ -13,7 +13,7 @@ from usp.hf import require_extra
 from usp.hf.config import count
 from usp.hf.model_config import layer_kinds
 from usp.planner import Cluster, GroupPlan, GroupSize, document_lengths, plan_groups
-from usp.planner.documents import SAMPLED_ROWS, read_lengths
+from usp.planner.documents import SAMPLED_ROWS, read_lengths, refuse_total
 from usp.planner.groups import STEPS
 
 DATASET_FLAGS = ("split", "tokenizer", "sample_rows")
@@ -124,9 +124,11 @@ def _sample(args: argparse.Namespace) -> list[int]:
         tokenizer = partial(AutoTokenizer.from_pretrained(args.tokenizer, trust_remote_code=False), verbose=False)
     rows = args.sample_rows or SAMPLED_ROWS
     try:
-        return document_lengths(_open(args.dataset, args.split), column=args.column, tokenizer=tokenizer, rows=rows)
+        lengths = document_lengths(_open(args.dataset, args.split), column=args.column, tokenizer=tokenizer, rows=rows)
     except (ValueError, TypeError, DatasetsError) as error:
         raise ValueError(f"cannot read lengths from {args.dataset}: {error}") from None
+    refuse_total(lengths, args.dataset)
+    return lengths
 
 
 def _open(name: str, split: str | None) -> Any:
@@ -142,6 +144,8 @@ def _open(name: str, split: str | None) -> Any:
             raise ValueError(f"it has no split {split!r}. Name another with --split, or none if it has no splits.")
         return datasets.load_from_disk(str(path / split))
     if path.is_file():
+        if not path.stat().st_size:
+            raise ValueError("the file is empty.")
         return datasets.load_dataset(str(path.resolve().parent), data_files=path.name, split=split, streaming=True)
     if name.startswith(("/", ".", "~")) and not path.exists():
         raise ValueError("there is no such file or folder. Give --dataset a dataset's name, folder or file.")

@@ -65,9 +65,8 @@ class Plan:
         name = f"{rival.label}, the {'next best' if rule is chosen else 'largest U that divides the heads'}"
         if not _fits(rival, self.cluster):
             return f"{chosen.label} is the fastest that fits in {memory:g} GB, which {name}, does not."
-        if rival.time <= TIE * chosen.time and chosen.transfer_time <= rival.transfer_time:
-            times = f"{_ms(chosen.transfer_time)} against {_ms(rival.transfer_time)}"
-            return f"{chosen.label} is about as fast as {name}, and has less transfer time to hide ({times})."
+        if rival.time <= TIE * chosen.time:
+            return _tie(chosen, rival, name)
         waits = [candidate.time - candidate.compute_time for candidate in (rival, chosen)]
         cause = f"waits {_ms(waits[0])} for transfers against {_ms(waits[1])}"
         if rival.compute_time - chosen.compute_time > waits[0] - waits[1]:
@@ -160,6 +159,19 @@ def _choose(work: Workload, cluster: Cluster, size: int) -> Plan:
     for grids in meshes(size, work.num_heads, cluster):
         candidates += map(Pricing(work, cluster, grids[0].ulysses, grids[0].ring).price, grids)
     return Plan(best(candidates, cluster), tuple(candidates), work, cluster)
+
+
+def _tie(chosen: Candidate, rival: Candidate, name: str) -> str:
+    advice = "Either will do."
+    if chosen.transfer_time < rival.transfer_time:
+        advice = (
+            f"Take {chosen.label}: its transfers last {_ms(chosen.transfer_time)} against {_ms(rival.transfer_time)}, "
+            "so it loses less if your links are slower than assumed."
+        )
+    return (
+        f"{chosen.label} ties with {name}: they are within {TIE - 1:.0%}, which is less than the prediction's error. "
+        f"{advice} To be sure, time a few training steps on each."
+    )
 
 
 def _fits(candidate: Candidate, cluster: Cluster) -> bool:

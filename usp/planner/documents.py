@@ -57,11 +57,16 @@ def read_lengths(path: str | os.PathLike, column: str | None = None) -> list[int
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, or pass a dataset as --dataset.") from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"cannot read lengths from {path}: {error}") from None
+    refuse_total(lengths, path)
+    return lengths
+
+
+def refuse_total(lengths: list[int], path: str | os.PathLike) -> None:
+    """A spreadsheet's column may end with one."""
     if len(lengths) > 4 and 0 < lengths[-1] == sum(lengths[:-1]):
         raise ValueError(
             f"The last length in {path} is the sum of the others. If it is a total, remove it; if not, move it up."
         )
-    return lengths
 
 
 def _lengths_in(lines: Iterator[tuple[int, list[str]]], column: str | None) -> Iterator[int]:
@@ -118,12 +123,14 @@ def _documents_in(row: Mapping[str, Any]) -> list[int]:
 def _length(value: Any, tokenizer: Callable[[str], Any] | None) -> int:
     if isinstance(value, str) != (tokenizer is not None):
         raise ValueError(
-            "The documents are text, so pass a tokenizer."
+            f"The documents are text, such as {value!r:.40}, so pass a tokenizer. If they are meant as lengths, write "
+            "every one in digits alone, with no quotes."
             if tokenizer is None
             else f"A tokenizer is for text, and this is a {type(value).__name__}. Name the column of text, or drop it."
         )
     value = _listed(value if tokenizer is None else tokenizer(value)["input_ids"])
     if not isinstance(value, Sequence):
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if not isinstance(value, int):
             raise ValueError(f"A document must be a whole number of tokens or a list of them, not {value!r:.80}.")
         return integer("A document's length", value, 0)
