@@ -75,7 +75,7 @@ def _resolve(args: argparse.Namespace) -> tuple[argparse.Namespace, Any]:
     try:
         if path.is_file() and (args.config_file or not args.cpu):
             root = yaml.compose(path.read_text("utf-8"), yaml.SafeLoader)
-            if root is None or root.id != "mapping":
+            if not isinstance(root, yaml.MappingNode):
                 raise yaml.YAMLError("it has no line of the form `key: value`")
             _check_keys(root, path)
         resolved, file, _ = launch._validate_launch_command(copy.deepcopy(args))
