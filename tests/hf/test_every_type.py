@@ -178,6 +178,8 @@ def _embedding_and_classification(name):
     for side in ("right", "left"):
         batch = padded([prefix + row for row in rows], side)
         del batch["labels"]
+        if name == "xmod":
+            config.languages, batch["lang_ids"] = ["en_XX", "de_DE"], torch.tensor([1, 0, 1])
         if name != "modernbert":
             batch["token_type_ids"] = (torch.arange(50)[None] > 20).long()
 
@@ -209,6 +211,7 @@ def _embedding_and_classification(name):
         "albert",
         pytest.param("bert", marks=pytest.mark.slow),
         pytest.param("xlm-roberta", marks=pytest.mark.slow),
+        pytest.param("xmod", marks=pytest.mark.slow),
     ],
 )
 def test_encoders_embed_and_classify(name):

@@ -1,6 +1,5 @@
 """`parallelize` for diffusers' transformers, and what happens around each call of one."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,8 +19,8 @@ from usp.hf.diffusion.plan import Plan, PlanHooks, SplitArguments, argument_name
 from usp.hf.diffusion.processors import Processors, attention_modules
 from usp.hf.diffusion.specs import spec_of
 from usp.hf.diffusion.support import check_model, find_transformers
-from usp.hf.log import log
 from usp.hf.models import averaging
+from usp.hf.models.base_sharding import BaseSharding
 from usp.hf.models.hook_guard import HookGuard
 from usp.hf.outputs.tensor import ShardedTensor
 from usp.hf.randomness import numbers_of_this_rank, share_generators
@@ -43,10 +42,7 @@ def parallelize(
         attention = USPAttention(ulysses_degree, ring_degree, **{**_heads_of(inner), **options})
         sharding = vars(inner).get("usp_sharding") or Sharding(inner)
         vars(inner)["usp_sharding"] = sharding
-        sharding.attention, sharding.visible_gradients.model = attention, model
-        source = "as given" if attention.plan is None else "from the planner"
-        degrees = f"ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}"
-        log(f"{type(inner).__name__}: {degrees}, {source}")
+        sharding.use(attention, model, type(inner).__name__)
         attentions.append(attention)
     if attention.group and attention.size > 1:
         averaging.check_at_first_step(model, attention.group)
@@ -65,34 +61,23 @@ def unsharded(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class Sharding:
+class Sharding(BaseSharding):
     """What `parallelize` keeps on a transformer, as `usp_sharding`.
 
     It acts through torch's hooks, since offloading and caches put back a `forward` that they saw earlier.
     """
 
     def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
         self.model, self.plan, self.current = model, Plan(model), CurrentCall()
-        self.attention: USPAttention | None = None
-        self.visible_gradients = averaging.VisibleGradients(model)
         self.split_arguments = SplitArguments(model, self.plan.arguments[""], self.current)
         self.plan_hooks = PlanHooks(self.plan, self.current)
         self.processors = Processors(self.plan, self.current)
-        self.kernel_logged = False
         self.scope = ExitStack()  # open for as long as a call lasts
         self.processors.update(model)
         self.plan_hooks.update(model)
         model.register_forward_pre_hook(self.begin, with_kwargs=True)
         model.register_forward_hook(self.end, always_call=True)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Process groups cannot be stored, so a pickled model runs unsharded until it is parallelized again."""
-        return vars(self) | {"attention": None}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
-        memo[id(self)] = twin = object.__new__(Sharding)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
 
     @torch.compiler.disable
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -121,9 +106,7 @@ class Sharding:
     @torch.compiler.disable
     def end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self.scope.close()
-        if not self.kernel_logged and self.attention and self.attention.kernel_name:
-            self.kernel_logged = True
-            log(f"attention runs on the {self.attention.kernel_name} kernel")
+        self.log_kernel(self.attention)
 
     def _sharded_call(self, attention: USPAttention, arguments: dict[str, Any]) -> ShardedCall:
         spec, text = spec_of(self.model), arguments.get("encoder_hidden_states")

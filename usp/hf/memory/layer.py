@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface
-from transformers.utils.output_capturing import _active_collector
 
 from usp.hf.memory import host
 from usp.hf.memory.head_slices import SlicedAttention
+from usp.hf.memory.layer_results import LayerResults
 from usp.hf.memory.step import TiledForward
 from usp.hf.memory.tiles import RecomputeState, TilePass, cut, leaf, place
 from usp.hf.memory.whole_layer import run_whole_layer
@@ -49,10 +49,9 @@ class _Layer:
         self.trains = torch.is_grad_enabled() and (x.requires_grad or bool(self.recompute.weights))
         self.offload = step.offload and self.trains
         self.kept_on = step.kept_on[module] if self.trains else None
-        self.routes = "router_logits" in (_active_collector.get() or ())
+        self.results = LayerResults()
         self.seeds: list[int] = []  # of attention's dropout
         self.arguments: Any = None  # of attention, as the last tile gave them
-        self.rest: tuple[Any, ...] | None = None  # what the layer returns after the hidden states, if it is a tuple
         self.halfway: Any = None  # what the first half of backward leaves for the second
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[list[Tensor]]]:
@@ -115,7 +114,7 @@ class _Layer:
 
     def _run(self, span: slice, x: Tensor, out: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         """A tile's Q, K and V and, given attention's output, its results. All are `[rows, tokens, ...]`."""
-        qkv, results, routers = list[Tensor](), list[Tensor](), list[Tensor]()
+        qkv, results = list[Tensor](), list[Tensor]()
 
         def meet(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
             qkv.extend(part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
@@ -126,20 +125,14 @@ class _Layer:
 
         tables = {key: self.kwargs[key] for key in PER_TOKEN if key in self.kwargs}
         kwargs = {**self.kwargs, **tree_map_only(Tensor, lambda table: table[:, span], tables), "usp_tile": meet}
-        collector = _active_collector.set({"router_logits": routers} if self.routes else None)
-        try:
-            with attention_named(self.step.config, TILE), suppress(_Stop):
-                y = self.stock(x, **kwargs)
-                y, self.rest = (y[0], y[1:]) if isinstance(y, tuple) else (y, None)
-                results.append(y)
-        finally:
-            _active_collector.reset(collector)
+        with attention_named(self.step.config, TILE), suppress(_Stop):
+            results = self.results.of(self.stock, x, kwargs)
         if len(qkv) != 3:
             raise ValueError(
                 f"{self.name} called Transformers' attention registry {len(qkv) // 3} times, and reduce_memory needs "
                 "it called once: remove whatever replaced the layer's attention, or leave reduce_memory out"
             )
-        return qkv, results + [logits.view(len(x), -1, logits.shape[-1]) for logits in routers]
+        return qkv, results
 
 
 # Backward is two nodes, because autograd holds a node's incoming gradient until the node returns. So the gradient
@@ -195,7 +188,5 @@ def run_layer(module: nn.Module, stock: Callable[..., Tensor], x: Tensor, step: 
             "[rows, length, ...] that are not trained. Leave reduce_memory out"
         )
     layer = _Layer(module, stock, x, step, kwargs)
-    y, *routers = _ToAttention.apply(layer, x.detach(), _FromAttention.apply(layer, x, *layer.recompute.weights))
-    if routers:
-        _active_collector.get()["router_logits"] += [logits.flatten(0, 1) for logits in routers]
-    return y if layer.rest is None else (y, *layer.rest)
+    link = _FromAttention.apply(layer, x, *layer.recompute.weights)
+    return layer.results.hand_over(_ToAttention.apply(layer, x.detach(), link))

@@ -22,6 +22,7 @@ from usp.hf.models.attention import LOST_LAYOUT, NAME, ForwardPass
 from usp.hf.models.backbone import attention_named
 from usp.hf.models.batch import IGNORE, Shard, targets_of
 from usp.hf.models.families import family_of
+from usp.hf.models.head_call import head_call_of
 from usp.hf.models.layers import TokenMixing, decoder_layers
 from usp.hf.models.loader_labels import without_loaders_labels
 from usp.hf.models.routing import by_keyword, replace_forward
@@ -42,7 +43,6 @@ class Settings:
     loss_only: bool = False  # a Trainer is evaluating, and will drop the logits
     kept_on: tuple[KeptOn, ...] = ()  # as the last training step chose them
     hooked_layers: int = 0  # in the last training step
-    position_ids: Tensor | None = None  # of the call under way, which some heads do not hand on
 
 
 def reduce_memory(
@@ -84,6 +84,7 @@ def _reduce(inner: Any, settings: Settings) -> None:
     for module in (inner, body, *norms):
         module.usp_memory = settings
     body.usp_token_mixing = TokenMixing(body)  # for when it is not sharded
+    inner.usp_head_call = head_call_of(body)
     _route(body, _run_body)
     if is_causal_lm(inner):
         _route(inner, _run_model)
@@ -111,7 +112,7 @@ def _route(module: nn.Module, function: Callable[..., Any]) -> None:
 
 def _run_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     kwargs = without_loaders_labels(by_keyword(model, args, kwargs))
-    with replaced(model.usp_memory, position_ids=kwargs.get("position_ids")):
+    with replaced(model.usp_head_call, position_ids=kwargs.get("position_ids")):
         return _with_tiled_loss(model, stock, kwargs)
 
 
@@ -158,7 +159,7 @@ def _run_body(body: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
             raise ValueError(LOST_LAYOUT)
         batch = {key: kwargs.get(key) for key in _ABOUT_ROWS}
         if batch["position_ids"] is None:
-            batch["position_ids"] = body.usp_memory.position_ids
+            batch["position_ids"] = body.usp_head_call.position_ids
         alone = USPAttention(group=ALONE, kernel=body.usp_memory.kernel or "auto")
         rows = Shard({**batch, "input_ids": torch.zeros(tokens.shape[:2]), "shift_labels": targets}, alone)
         if batch["attention_mask"] is None:  # or Transformers would write the packing into its mask rule

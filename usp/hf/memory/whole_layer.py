@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
-from transformers.utils.output_capturing import _active_collector
 
 from usp.hf.memory import host
+from usp.hf.memory.layer_results import LayerResults
 from usp.hf.memory.step import TiledForward
 from usp.hf.memory.tiles import RecomputeState, TilePass, cut, leaf, tiled
 from usp.hf.models.attention import NAME
@@ -30,12 +30,11 @@ class _WholeLayer:
         self.module, self.stock, self.step = module, stock, step
         self.trained = [key for key, x in kwargs.items() if isinstance(x, Tensor) and x.requires_grad]
         self.kwargs = {key: x for key, x in kwargs.items() if key not in self.trained}
-        self.routes = "router_logits" in (_active_collector.get() or ())
-        self.rest: tuple[Any, ...] | None = None  # what the layer returns after the hidden states, if it is a tuple
+        self.results = LayerResults()
 
     def run(self, x: Tensor, *trained: Tensor, in_tiles: bool = True) -> list[Tensor]:
         """The output and any router logits, each `[rows, length, ...]`."""
-        step, routers, tokens = self.step, list[Tensor](), x.shape[:2]
+        step, tokens = self.step, x.shape[:2]
 
         def packed(table: Tensor) -> Tensor:
             is_per_token = table.ndim > 1 and table.shape[1] == tokens[1]
@@ -43,23 +42,18 @@ class _WholeLayer:
 
         kwargs = self.kwargs | dict(zip(self.trained, trained, strict=True))
         kwargs = tree_map_only(Tensor, packed, kwargs) if step.rows else kwargs
-        collector = _active_collector.set({"router_logits": routers} if self.routes else None)
-        try:
-            with (
-                attention_named(step.config, NAME),
-                running(self.kwargs["usp_call"]),
-                self._feed_forward_in_tiles(in_tiles),
-            ):
-                y = self.stock(step.pack(x), **kwargs)
-        finally:
-            _active_collector.reset(collector)
-        y, self.rest = (y[0], y[1:]) if isinstance(y, tuple) else (y, None)
-        return [step.unpack(result) for result in (y, *(logits.view(1, -1, logits.shape[-1]) for logits in routers))]
+        with (
+            attention_named(step.config, NAME),
+            running(self.kwargs["usp_call"]),
+            self._feed_forward_in_tiles(in_tiles),
+        ):
+            results = self.results.of(self.stock, step.pack(x), kwargs)
+        return [step.unpack(result) for result in results]
 
     @contextmanager
     def _feed_forward_in_tiles(self, wanted: bool) -> Iterator[None]:
         """Experts run whole if their router's logits are asked for, which have to have a graph."""
-        pattern = "MLP$" if self.routes else "(MLP|Mo[Ee]|MoeBlock)$"
+        pattern = "MLP$" if self.results.routes else "(MLP|Mo[Ee]|MoeBlock)$"
         blocks = [child for child in self.module.children() if wanted and re.search(pattern, type(child).__name__)]
         before = [vars(block).get("forward") for block in blocks]
         for block in blocks:
@@ -108,7 +102,4 @@ def run_whole_layer(module: nn.Module, stock: Callable[..., Any], x: Tensor, ste
         results = _Recomputed.apply(layer, recompute, *inputs, *recompute.weights)
     else:
         results = layer.run(*inputs, in_tiles=module not in step.hooked)
-    y, *routers = results
-    if routers:
-        _active_collector.get()["router_logits"] += [logits.flatten(0, 1) for logits in routers]
-    return y if layer.rest is None else (y, *layer.rest)
+    return layer.results.hand_over(results)

@@ -42,6 +42,7 @@ class Family:
     positions: Callable[[Any, Batch], Tensor | None] = stock_positions  # for a batch without position_ids
     adapt: Callable[[Any], None] | None = None  # is called once with the backbone
     arguments: Mapping[str, Any] = field(default_factory=dict)  # that the backbone gets, whatever it was given
+    row_arguments: tuple[str, ...] = ()  # with one value for each row, which the model also takes for each token
     shares_prefixes: bool = True
 
 
@@ -90,6 +91,7 @@ _FAMILIES = {
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), _GEMMA4),
     "llama4_text": Family(adapt=_adapt_llama4, shares_prefixes=False),
     "opt": Family(positions=_count_real_tokens),
+    "xmod": Family(row_arguments=("lang_ids",)),
 }
 # Known to use positions in RoPE alone. Other types share a prefix only where it has the same positions.
 _RELATIVE_POSITIONS = frozenset(

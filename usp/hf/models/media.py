@@ -22,7 +22,6 @@ from torch.utils._pytree import tree_leaves
 from usp.distributed.groups import agreement_of
 from usp.hf.models import tested
 from usp.hf.models.batch import PIXELS, Shard, tokens_of
-from usp.hf.models.families import family_of
 from usp.hf.models.frames import Frames
 from usp.hf.models.routing import replace_forward
 from usp.hf.outputs.collectives import move
@@ -54,7 +53,7 @@ def media_in(batch: Mapping[str, Any]) -> list[str]:
 def check_media(backbone: Any, model_type: str, batch: Mapping[str, Any]) -> None:
     """Pixels or features that usp does not hand out would be matched with the wrong tokens."""
     known = [medium for medium in media_in(batch) if model_type in tested.MEDIA[medium]]
-    read = {key for medium in known for key in encoder_arguments(backbone, medium)}
+    read = {key for medium in known for key in backbone.usp_sharding.encoder_arguments[medium]}
     keys = [key for key, x in batch.items() if key not in read and _NAME_OF_MEDIA.search(key) and _has_values(x)]
     if keys:
         raise ValueError(
@@ -72,7 +71,8 @@ def _has_values(x: Any) -> bool:
 def route_encoders(backbone: Any) -> None:
     for medium in PIXELS:
         if hasattr(backbone, name := f"get_{medium}_features"):
-            replace_forward(backbone, partial(_encode, medium), f"usp_stock_{name}", name)
+            parameters = tuple(inspect.signature(getattr(backbone, name)).parameters)
+            replace_forward(backbone, partial(_encode, medium, parameters), f"usp_stock_{name}", name)
 
 
 def encoder_arguments(backbone: Any, medium: str) -> list[str]:
@@ -89,7 +89,8 @@ def stand_ins_for_absent_media(backbone: Any, batch: Mapping[str, Any]) -> dict[
     for medium in PIXELS:
         holders = [rank for rank, media in enumerate(by_rank) if medium in media]
         if 0 < len(holders) < len(by_rank):
-            own = {key: batch[key] for key in encoder_arguments(backbone, medium) if batch.get(key) is not None}
+            keys = backbone.usp_sharding.encoder_arguments[medium]
+            own = {key: batch[key] for key in keys if batch.get(key) is not None}
             sample = [{key: _without_values(x) for key, x in own.items()}]
             dist.broadcast_object_list(sample, group=group, group_src=holders[0])
             if medium not in media_in(batch):
@@ -148,7 +149,10 @@ class MediaPass:
 
     def features(self, backbone: Any, medium: str, encoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """The encoder's output, with the features of this rank's tokens in their order."""
-        split, is_blank = family_of(backbone).split_frames.get(medium), medium not in media_in(self.shard.whole)
+        split, is_blank = (
+            backbone.usp_sharding.family.split_frames.get(medium),
+            medium not in media_in(self.shard.whole),
+        )
         frames = split(backbone, encoder, arguments) if split else Frames([1], lambda *_: encoder(**arguments))
         is_shared = bool(split and self.token_map.group and not is_blank)
         start, stop = _share(frames.costs, self.token_map) if is_shared else (0, 0 if is_blank else len(frames.costs))
@@ -185,11 +189,13 @@ class MediaPass:
 
 
 @torch.compiler.disable
-def _encode(medium: str, backbone: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _encode(
+    medium: str, parameters: tuple[str, ...], backbone: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     sharding = backbone.usp_sharding
     if (media := sharding.media_pass) is None:
         return stock(*args, **kwargs)
-    arguments = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+    arguments = dict(zip(parameters, args, strict=False)) | kwargs
     sharding.media_pass = None  # one encoder may call the other
     try:
         return media.features(backbone, medium, stock, {k: x for k, x in arguments.items() if not k.startswith("usp_")})

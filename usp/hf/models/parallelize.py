@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from usp.attention import USPAttention
-from usp.hf.log import log
 from usp.hf.model_config import attention_share, heads_of
 from usp.hf.models import averaging
 from usp.hf.models.attention import NAME
@@ -53,12 +52,9 @@ def parallelize(
         config = _adapt(entry, inner)
         attention = _attention_for(config, ulysses_degree, ring_degree, options)
         sharding = backbone_of(inner).usp_sharding
-        sharding.attention, sharding.outer_modules = attention, [*outer, inner.get_input_embeddings()]
-        sharding.visible_gradients.model, sharding.shares_prefixes = model, share_prefixes
+        sharding.use(attention, model, type(inner).__name__)
+        sharding.outer_modules, sharding.shares_prefixes = [*outer, inner.get_input_embeddings()], share_prefixes
         config._attn_implementation = NAME
-        source = "as given" if attention.plan is None else "from the planner"
-        degrees = f"ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}"
-        log(f"{type(inner).__name__}: {degrees}, {source}")
         attentions.append(attention)
     if _drop_loaders_labels not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_drop_loaders_labels, with_kwargs=True, prepend=True)
@@ -132,20 +128,21 @@ def _drop_loaders_labels(model: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 def _before_forward(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Tells the backbone what it is not passed: the labels, and the shards of a batch from `shard_batch`."""
     ((_, inner),), kwargs = require_models(entry), without_loaders_labels(kwargs)
-    sharding = backbone_of(inner).usp_sharding
+    backbone = backbone_of(inner)
+    sharding = backbone.usp_sharding
     if not is_sharding(inner):
         _refuse_shards(args, kwargs)
     elif holds_shards(*args, *kwargs.values()):
-        if not is_causal_lm(inner) and backbone_of(inner) is not inner:
+        if not is_causal_lm(inner) and backbone is not inner:
             raise ValueError(f"shard_batch is for language models: give {type(inner).__name__} the whole batch")
         args, (kwargs, sharding.shard_batch_call) = (), whole_arguments(by_keyword(inner, args, kwargs))
     elif is_causal_lm(inner):
-        check_media(backbone_of(inner), inner.config.model_type, kwargs)
-        if not hasattr(backbone_of(inner), "get_image_features"):
+        check_media(backbone, inner.config.model_type, kwargs)
+        if not hasattr(backbone, "get_image_features"):
             require_the_same_media(inner, kwargs)
         averaging.average_gathered_head(inner, enabled=True)
-        sharding.position_ids = kwargs.get("position_ids")
-        sharding.labels = {key: kwargs[key] for key in ("labels", "shift_labels") if torch.is_tensor(kwargs.get(key))}
+        labels = {key: kwargs[key] for key in ("labels", "shift_labels") if torch.is_tensor(kwargs.get(key))}
+        sharding.head_call.labels, sharding.head_call.position_ids = labels, kwargs.get("position_ids")
     return args, kwargs
 
 
@@ -155,6 +152,6 @@ def _after_forward(entry: Any, args: tuple[Any, ...], output: Any) -> Any:
     sharding = backbone_of(inner).usp_sharding
     if is_causal_lm(inner):
         averaging.average_gathered_head(inner, enabled=False)
-    shard_batch_call, sharding.shard_batch_call, sharding.labels = sharding.shard_batch_call, None, {}
-    sharding.position_ids = None
+    shard_batch_call, sharding.shard_batch_call = sharding.shard_batch_call, None
+    sharding.head_call.labels, sharding.head_call.position_ids = {}, None
     return local_outputs(output, shard_batch_call[0]) if shard_batch_call else None

@@ -1,0 +1,37 @@
+"""What `parallelize` keeps on a model of either library, as `usp_sharding`."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from usp.attention import USPAttention
+from usp.hf.log import log
+from usp.hf.models.averaging import VisibleGradients
+
+
+class BaseSharding:
+    def __init__(self, module: nn.Module) -> None:
+        self.attention: USPAttention | None = None
+        self.visible_gradients = VisibleGradients(module)
+        self.kernel_logged = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Process groups cannot be stored, so a pickled model runs unsharded until it is parallelized again."""
+        return vars(self) | {"attention": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BaseSharding":
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def use(self, attention: USPAttention, model: nn.Module, name: str) -> None:
+        """`model` is the one whose gradients the job averages, and `name` that of the sharded part."""
+        self.attention, self.visible_gradients.model = attention, model
+        source = "as given" if attention.plan is None else "from the planner"
+        log(f"{name}: ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}, {source}")
+
+    def log_kernel(self, attention: USPAttention | None) -> None:
+        if not self.kernel_logged and attention and attention.kernel_name:
+            self.kernel_logged = True
+            log(f"attention runs on the {attention.kernel_name} kernel")
