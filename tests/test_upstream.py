@@ -51,7 +51,7 @@ def exists(name):
 
 
 def test_every_name_is_where_usp_expects_it():
-    wanted = [f"{owner}{'.' if ':' in owner else ':'}{name}" for owner, x in ATTRIBUTES.items() for name in x.split()]
+    wanted = [f"{owner}.{name}" for owner, x in ATTRIBUTES.items() for name in x.split()]
     in_code = [(module, names.split()) for module, names in IN_CODE.items()]
     for module, path in hooks():
         if path.endswith(".apply"):  # of a kernel, whose module may need Triton
@@ -97,11 +97,17 @@ def whole_names(node):
                 yield from whole_names(child)
 
 
+def foreign_names(source):
+    """A private method or attribute that a file defines is its own, on whichever object it is read."""
+    nodes = list(whole_names(ast.parse(source)))
+    methods = {x.name for node in nodes if isinstance(node, ast.ClassDef) for x in node.body if hasattr(x, "name")}
+    own = private(*methods, *re.findall(r"\bself\.(\w+)", source))
+    return {name for node in nodes for name in relied_on(node)}.difference(own)
+
+
 def test_the_list_follows_the_source():
     sources = {path.relative_to(ROOT): path.read_text("utf-8") for path in (ROOT / "usp").rglob("*.py")}
-    found = {
-        name: path for path, x in sources.items() for node in whole_names(ast.parse(x)) for name in relied_on(node)
-    }
+    found = {name: path for path, source in sources.items() for name in foreign_names(source)}
     listed = {name for names in (*ATTRIBUTES.values(), *IN_CODE.values(), NOT_UPSTREAM) for name in names.split()}
     hooked = {name for _, path in hooks() for name in path.split(".")}
     unlisted = [f"{name} (in {path})" for name, path in found.items() if name not in listed | hooked]

@@ -23,6 +23,7 @@ ATTRIBUTES = {
     "torch.distributed.distributed_c10d:_world": "pg_names",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
     "torch.nn.modules.dropout": "_DropoutNd",
+    "torch.testing._internal.distributed": "fake_pg",
     "torch.utils": "_pytree",
     "accelerate:Accelerator": "_prepare_device_mesh is_main_process num_processes parallelism_config process_index",
     "accelerate:ParallelismConfig": "_set_size",
@@ -70,7 +71,6 @@ IN_CODE = {
     "torch.distributed.tensor._api": "_local_tensor",
     "torch.nn.modules.module": """_forward_hooks _forward_hooks_with_kwargs _forward_pre_hooks
         _forward_pre_hooks_with_kwargs _modules _parameters""",
-    "torch.testing._internal.distributed.fake_pg": "fake",
     "accelerate.accelerator": "_is_accelerate_prepared _original_forward dispatch_batches",
     "accelerate.scheduler": "scheduler step",
     "transformers.modeling_utils": "_loss_function",
