@@ -65,12 +65,12 @@ def test_every_name_is_where_usp_expects_it():
     assert not moved, f"usp relies on {', '.join(moved)}"
 
 
-def relied_on(node):
-    """The private names in one node of usp's source, and the public ones that it replaces or requires."""
+def relied_on(node, own):
+    """The private names in a node of usp's source that are not its `own`, and any that it replaces or requires."""
     match node:
         case ast.Attribute(ast.Name(owner), name, ast.Store()) if owner in PATCHED_INSTANCES:
             return [name]
-        case ast.Attribute(ast.Name("self" | "cls")):
+        case ast.Attribute(ast.Name(owner), name) if name in own and owner not in PATCHED_INSTANCES:
             return []
         case ast.Attribute(attr=name) | ast.Constant(str(name)):
             return private(name)
@@ -97,17 +97,11 @@ def whole_names(node):
                 yield from whole_names(child)
 
 
-def foreign_names(source):
-    """A private method or attribute that a file defines is its own, on whichever object it is read."""
-    nodes = list(whole_names(ast.parse(source)))
-    methods = {x.name for node in nodes if isinstance(node, ast.ClassDef) for x in node.body if hasattr(x, "name")}
-    own = private(*methods, *re.findall(r"\bself\.(\w+)", source))
-    return {name for node in nodes for name in relied_on(node)}.difference(own)
-
-
 def test_the_list_follows_the_source():
     sources = {path.relative_to(ROOT): path.read_text("utf-8") for path in (ROOT / "usp").rglob("*.py")}
-    found = {name: path for path, source in sources.items() for name in foreign_names(source)}
+    own = set(private(*re.findall(r"\bself\.(\w+)", "\n".join(sources.values()))))
+    nodes = ((path, node) for path, source in sources.items() for node in whole_names(ast.parse(source)))
+    found = {name: path for path, node in nodes for name in relied_on(node, own)}
     listed = {name for names in (*ATTRIBUTES.values(), *IN_CODE.values(), NOT_UPSTREAM) for name in names.split()}
     hooked = {name for _, path in hooks() for name in path.split(".")}
     unlisted = [f"{name} (in {path})" for name, path in found.items() if name not in listed | hooked]
