@@ -15,6 +15,7 @@ from ranks import run_ranks
 import usp
 from usp import cli
 from usp.kernels.cpu import CpuFlash
+from usp.runtime.ring import Ring
 from usp.tools.bench.replay import replayed
 
 
@@ -35,28 +36,44 @@ def example(name, *argv):
     return output_of(lambda: runpy.run_path(str(ROOT / "examples" / name), run_name="__main__"), name, *argv)
 
 
+def check_and_its_cuts(*arguments):
+    """The output, and for each pass its degrees, whether it is backward, its head groups and its waves."""
+    cuts, real = set(), Ring.__init__
+
+    def noting(ring, groups, schedule, shape, kernel, backward):
+        cuts.add((groups.grid.ulysses, groups.grid.ring, backward, len(schedule.stages), len(schedule.ring.waves)))
+        real(ring, groups, schedule, shape, kernel, backward)
+
+    with mock.patch.object(Ring, "__init__", noting):
+        return usp_command("check", *arguments), cuts
+
+
 def test_check():
-    text = run_ranks(4, usp_command, "check", "--cpu", "--seq-len", "101", init=False)[0]
-    assert text.count(" ok\n") == 18 and "2 × 2" in text and text.endswith("match unsharded attention.\n")
+    text, cuts = run_ranks(4, check_and_its_cuts, "--cpu", "--seq-len", "101", init=False)[0]
+    assert text.count(" ok\n") == 24 and "2 × 2" in text and text.endswith("match unsharded attention.\n")
+    for ulysses, ring, waves in ((1, 4, 2), (2, 2, 1), (4, 1, 0)):
+        for backward in (False, True):
+            assert any(cut[:3] == (ulysses, ring, backward) and cut[3] > 1 and cut[4] >= waves for cut in cuts), cuts
 
 
 def test_check_of_the_recurrences():
     arguments = "--cpu", "--seq-len", "101", "--head-dim", "8", "--recurrent", "--ring-degree", "2"
     text = run_ranks(2, usp_command, "check", *arguments, init=False)[0]
-    assert text.count(" ok\n") == 10 and re.search(r"chunk_kda +torch", text)
+    assert text.count(" ok\n") == 12 and re.search(r"chunk_kda +torch", text)
 
 
 @pytest.mark.gpu
 def test_check_over_nccl():
-    text = run_ranks(2, usp_command, "check", backend="nccl", init=False)[0]
-    assert text.count(" ok\n") == 12 and "on cuda" in text and text.endswith("match unsharded attention.\n"), text
+    text, cuts = run_ranks(3, check_and_its_cuts, backend="nccl", init=False)[0]
+    assert text.count(" ok\n") == 16 and "on cuda" in text and text.endswith("match unsharded attention.\n"), text
+    assert any(groups > 1 and waves > 1 for *_, groups, waves in cuts), cuts
 
 
 def test_check_finds_a_wrong_gradient():
     real = CpuFlash.launch_backward
     with mock.patch.object(CpuFlash, "launch_backward", lambda *args: [grad * 1.001 for grad in real(*args)]):
         text = usp_command("check", "--cpu", "--seq-len", "50")
-    assert "4 cases FAILED" in text and text.endswith("exit: 1\n")
+    assert "6 cases FAILED" in text and text.endswith("exit: 1\n")
 
 
 def test_bench_on_real_ranks(tmp_path):

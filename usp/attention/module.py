@@ -236,6 +236,10 @@ class USPAttention(nn.Module):
             text_outs.append(nn.functional.pad(words, (0, 0, 0, 0, 0, text_q.shape[1] - length)))
         return torch.cat(outs), torch.cat(text_outs)
 
+    def connect(self, device: torch.device) -> None:
+        """Has NCCL allocate its buffers for all peers now, and not in the first call. Every rank has to call it."""
+        self._groups.connect(device)
+
     @torch.compiler.disable
     def agree(self, **fields: Any) -> None:
         """Raises ValueError on every rank unless all pass equal values. It waits on the host, not for the GPU."""

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -14,8 +16,11 @@ from usp.kernels import KERNELS
 from usp.kernels.base import Feature, KernelRequirements
 from usp.layout.placement import even_ranges
 from usp.recurrent.call import why_not_fla
+from usp.schedule.attention import PIPELINE_LIMITS, PipelineLimits
 from usp.tools import verify_recurrent
 from usp.tools.verify import Case, compare
+
+FINE_LIMITS = PipelineLimits(unit_flops=1, stage_tiles=1, stage_bytes=1, wave_bytes=0)
 
 
 def main(argv: list[str]) -> None:
@@ -51,7 +56,7 @@ def main(argv: list[str]) -> None:
         if degrees == [(None, None)]:
             degrees = [(u, None) for u in range(1, min(world_size(), base.heads) + 1) if world_size() % u == 0]
         say(f"{world_size()} ranks on {device.type}, {dtype}, {base.heads}/{kv_heads} heads of dim {base.dim}")
-        say(f"{'U × R':<9}{'case':<27}{'kernel':<13}{'worst':<9}{'error':>9}{'limit':>9}")
+        say(f"{'U × R':<9}{'case':<28}{'kernel':<13}{'worst':<9}{'error':>9}{'limit':>9}")
         failures = sum(_check(USPAttention(*pair, kernel=args.kernel), base, device) for pair in degrees)
         if args.recurrent:
             failures += sum(_check_recurrent(USPAttention(*pair), base, device) for pair in degrees)
@@ -95,8 +100,14 @@ def _check(attn: USPAttention, base: Case, device: torch.device) -> int:
             (Feature.PACKING, Feature.WINDOW),
         ),
     }
+    # A head group has whole K/V heads, and each Ulysses rank needs some for several groups.
+    wide = replace(base, heads=4 * attn.ulysses_degree, kv_heads=2 * attn.ulysses_degree)
+    finely_cut = {
+        "waves, head groups": (wide, ()),
+        "packed, waves, head groups": (replace(wide, lengths=packed.lengths), (Feature.PACKING,)),
+    }
     failures = 0
-    for name, (case, features) in cases.items():
+    for name, (case, features) in (cases | finely_cut).items():
         label = _label(attn, name)
         if features and attn.kernel != "auto":
             reason = KERNELS[attn.kernel].unsupported_reason(
@@ -105,9 +116,21 @@ def _check(attn: USPAttention, base: Case, device: torch.device) -> int:
             if reason:
                 say(f"{label}not run: {reason}")
                 continue
-        errors = compare(attn, case, case.inputs(device))
+        with _cut_as_long_inputs_are() if name in finely_cut else nullcontext():
+            errors = compare(attn, case, case.inputs(device))
         failures += _report(f"{label}{attn.kernel_name:<13}", errors)
     return failures
+
+
+@contextmanager
+def _cut_as_long_inputs_are() -> Iterator[None]:
+    """By itself a pass has several waves only at lengths whose reference would fit no GPU."""
+    usual = dict(PIPELINE_LIMITS)
+    PIPELINE_LIMITS.update(dict.fromkeys(usual, FINE_LIMITS))
+    try:
+        yield
+    finally:
+        PIPELINE_LIMITS.update(usual)
 
 
 def _check_recurrent(attn: USPAttention, base: Case, device: torch.device) -> int:
@@ -125,7 +148,7 @@ def _pack(n: int) -> tuple[int, ...]:
 
 
 def _label(attn: USPAttention, name: str) -> str:
-    return f"{f'{attn.ulysses_degree} × {attn.ring_degree}':<9}{name:<27}"
+    return f"{f'{attn.ulysses_degree} × {attn.ring_degree}':<9}{name:<28}"
 
 
 def _report(label: str, errors: dict[str, tuple[float, float]]) -> bool:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from usp.distributed.groups import transfer_group
+
 
 def gather_rows(x: Tensor, dim: int, counts: tuple[int, ...], group: dist.ProcessGroup) -> Tensor:
     """Joins parts of `counts` rows along `dim` in rank order, on every rank. Backward sums the ranks' gradients."""
@@ -15,7 +17,7 @@ def gather_rows(x: Tensor, dim: int, counts: tuple[int, ...], group: dist.Proces
 
 def exchange_rows(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
     """An all-to-all: `[sum(sent), ...]`, in the order of the receivers, becomes `[sum(received), ...]`."""
-    return _ExchangeRows.apply(x, sent, received, group)
+    return _ExchangeRows.apply(x, sent, received, transfer_group(group))
 
 
 def sum_over_group(x: Tensor, group: dist.ProcessGroup) -> Tensor:

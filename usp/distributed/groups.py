@@ -1,9 +1,14 @@
-"""The process groups of a U × R mesh, made once and shared."""
+"""The process groups of a U × R mesh, made once and shared.
+
+Transfers run in groups that usp has made. NCCL runs a group's calls in order, so in the job's own they would wait for
+FSDP's or DDP's. Their streams have high priority, so that their kernels start ahead of attention's waiting blocks.
+"""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -12,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from usp.distributed.agreement import Agreement
+from usp.distributed.agreement import Agreement, timeout_of
 from usp.layout import Grid
 
 AXES = ("ring", "ulysses")
@@ -35,9 +40,14 @@ class MeshGroups:
     ulysses: ProcessGroup | None = None
 
     def connect(self, device: torch.device) -> None:
-        """NCCL needs every rank in a group's first call, which a wave may not have."""
-        if (ring := self.ring) and self.grid.ring > 1:
-            once_per_job((ring.group_name, device), lambda: dist.all_reduce(torch.zeros(1, device=device), group=ring))
+        """Collective. Has NCCL connect every peer of both axes, and so allocate all its buffers for them.
+
+        Left alone it would stop to do so at each peer's first message, in any step and when memory may be full. It also
+        needs every rank in a group's first call, which a wave may not have.
+        """
+        for group in (self.ring, self.ulysses):
+            if group and group.size() > 1 and device.type == "cuda" and _uses_nccl(group):
+                once_per_job((group.group_name, device), partial(_greet_every_peer, group, device))
 
     def __deepcopy__(self, memo: dict) -> "MeshGroups":
         return self  # a copy of a model shares the process groups
@@ -100,10 +110,7 @@ def split_group(group: ProcessGroup, grid: Grid) -> MeshGroups:
         rings = [[b + grid.rank(r, u) for r in range(grid.ring)] for b in blocks for u in range(grid.ulysses)]
         rows = [[b + rank for rank in grid.members(r)] for b in blocks for r in range(grid.ring)]
         whole = _subgroup(group, [range(b, b + grid.size) for b in blocks])
-        ring, ulysses = _subgroup(group, rings), _subgroup(group, rows)
-        groups = MeshGroups(grid, whole, ring, ulysses)
-        once_per_job((ring.group_name, ulysses.group_name), lambda: groups)  # for `adopt_mesh` to find its own mesh
-        return groups
+        return _mesh_groups(grid, whole, _subgroup(group, rings), _subgroup(group, rows))
 
     return once_per_job((group.group_name, grid), make)
 
@@ -123,10 +130,51 @@ def adopt_mesh(mesh: DeviceMesh) -> MeshGroups:
         for table, ring_inner in ((ranks, names[1] == "ring"), (ranks.T, names[0] == "ring")):
             if torch.equal(table.flatten(), ranks.flatten().sort().values):
                 grid = Grid(ulysses.size(), ring.size(), ring_inner)
-                return MeshGroups(grid, mesh[names]._flatten().get_group(), ring, ulysses)
+                return _mesh_groups(grid, mesh[names]._flatten().get_group(), ring, ulysses)
         raise ValueError(f"The mesh's ranks must ascend along its axes, as init_device_mesh makes them, not {ranks}.")
 
     return once_per_job((ring.group_name, ulysses.group_name), make)
+
+
+def transfer_group(group: ProcessGroup) -> ProcessGroup:
+    """usp's own group of the same ranks. They all have to ask for it together the first time."""
+
+    def make() -> ProcessGroup:
+        ranks = dist.get_process_group_ranks(group)
+        if len(ranks) == 1 or ranks != sorted(ranks):  # a new group would number them otherwise
+            return group
+        return _as_own(_group_apart(ranks, ("transfers", group.group_name), _options_like(group)))
+
+    return once_per_job(("transfers", group.group_name), make)
+
+
+def _as_own(group: ProcessGroup) -> ProcessGroup:
+    return once_per_job(("transfers", group.group_name), lambda: group)
+
+
+def _mesh_groups(grid: Grid, whole: ProcessGroup, ring: ProcessGroup, ulysses: ProcessGroup) -> MeshGroups:
+    ring, ulysses = transfer_group(ring), transfer_group(ulysses)
+    groups = MeshGroups(grid, whole, ring, ulysses)
+    once_per_job((ring.group_name, ulysses.group_name), lambda: groups)  # for `adopt_mesh` to find its own mesh
+    return groups
+
+
+def _uses_nccl(group: ProcessGroup) -> bool:
+    return bool(re.search(r"cuda:nccl(?!4py)", dist.get_backend_config(group)))  # nccl4py takes other options
+
+
+def _greet_every_peer(group: ProcessGroup, device: torch.device) -> None:
+    """A message of any size connects all of a peer's channels. The ring's sends use the same connections."""
+    received, sent = torch.zeros(2, group.size(), device=device)
+    dist.all_to_all_single(received, sent, group=group)
+
+
+def _options_like(group: ProcessGroup) -> dict[str, Any]:
+    options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": timeout_of(group)}
+    if _uses_nccl(group):
+        options["pg_options"] = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options["pg_options"]._timeout = options["timeout"]  # torch warns if the two differ
+    return options
 
 
 def _subgroup(group: ProcessGroup, parts: Sequence[Sequence[int]]) -> ProcessGroup:
@@ -137,23 +185,22 @@ def _subgroup(group: ProcessGroup, parts: Sequence[Sequence[int]]) -> ProcessGro
     lists = tuple(tuple(members[i] for i in part) for part in parts)
 
     def make() -> Any:
-        options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": agreement_of(group).timeout}
         if group.size() == dist.get_world_size():
-            return dist.new_subgroups_by_enumeration(list(map(list, lists)), **options)[0]
+            return _as_own(dist.new_subgroups_by_enumeration(list(map(list, lists)), **_options_like(group))[0])
         mine = next(ranks for ranks in lists if dist.get_rank() in ranks)
-        return _group_apart(mine, blake2b(repr((mine, lists)).encode(), digest_size=20).hexdigest(), options)
+        return _as_own(_group_apart(mine, (mine, lists), _options_like(group)))
 
     return once_per_job(lists, make)
 
 
-def _group_apart(ranks: Sequence[int], name: str, options: dict[str, Any]) -> Any:
-    """Makes a group that the job's other ranks take no part in.
+def _group_apart(ranks: Sequence[int], identity: Any, options: dict[str, Any]) -> Any:
+    """Makes a group that the job's other ranks take no part in, and names it by `identity`.
 
     torch would name it by a count of groups, and ranks whose counts differ hang. From 2.15 it would also advance the
     count that names the whole job's next group. And with a bound device it would split the world's communicator.
     """
     c10d: Any = dist.distributed_c10d
-    world = c10d._get_default_group()
+    world, name = c10d._get_default_group(), blake2b(repr(identity).encode(), digest_size=20).hexdigest()
     device, naming = world.bound_device_id, c10d._process_group_name  # `new_group` has no argument for either
     world.bound_device_id, c10d._process_group_name = None, lambda *args, **kwargs: name
     try:

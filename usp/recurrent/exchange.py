@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from usp.distributed.groups import transfer_group
 from usp.kernels.copies import triton_kernels
 from usp.layout.placement import even_ranges
 from usp.recurrent.runs import Runs
@@ -89,7 +90,7 @@ class StateExchange:
         if self.runs.group is None:
             return x
         arrived = x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(arrived, x.contiguous(), received, sent, self.runs.group)
+        dist.all_to_all_single(arrived, x.contiguous(), received, sent, transfer_group(self.runs.group))
         return arrived
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from usp.distributed.groups import MeshGroups
+from usp.distributed.groups import MeshGroups, transfer_group
 from usp.distributed.meter import Meter, wait_for
 from usp.kernels.copies import Region, RegionCopy
 from usp.layout.heads import Stage
@@ -104,7 +104,7 @@ class Exchange:
         self.head_groups = [stage[schedule.u] for stage in schedule.stages]
         # A K/V head that several Ulysses ranks read gets a gradient from each.
         self.adds = tuple(i >= query_count and schedule.shares_kv for i in range(len(dims)))
-        group = groups.whole if schedule.moved else groups.ulysses
+        group = transfer_group(groups.whole) if schedule.moved and groups.whole else groups.ulysses
         routes = [(schedule.q_route, slice(None))]
         if schedule.kv_route is not schedule.q_route and query_count < len(dims):
             routes = [(schedule.q_route, slice(query_count)), (schedule.kv_route, slice(query_count, None))]
