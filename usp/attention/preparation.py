@@ -2,14 +2,16 @@
 
 import math
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from usp.attention import arguments
+from usp.attention.history import CallHistory
 from usp.attention.layout_guard import LayoutGuard
+from usp.attention.warm_up import warm_up
 from usp.distributed.agreement import CallDescription, failing_together
 from usp.distributed.groups import MeshGroups
 from usp.distributed.layout import RankPlacement
@@ -26,6 +28,7 @@ from usp.schedule.waves import AttentionPattern
 Options = tuple[Any, Any, Any, Any, Any]  # causal, window_size, softmax_scale, softcap and dropout_p, as given
 Counts = tuple[int, ...]  # the tokens of each rank
 REMEMBERED_CONTEXTS = 64
+WARM_UP_AT_BATCH = 3
 
 _contexts: dict[Any, tuple[AttentionContext, CallDescription]] = {}
 
@@ -67,6 +70,9 @@ class CheckedCall(NamedTuple):
         # Kernels add a window to positions in 32 bits, and one that hides nothing may be far larger.
         left, right = (side if side < max(1, longest) else -1 for side in self.window)
         return Mask(left, right, positional=self.has_slopes)
+
+
+Use = tuple[CheckedCall, bool, bool]  # a call, whether its layout is packed, and whether it is differentiable
 
 
 def check_call(
@@ -126,6 +132,10 @@ def pattern_of(
     return AttentionPattern(queries, keys, call.mask(longest), structure)
 
 
+def _is_packed(layout: RankPlacement) -> bool:
+    return bool(layout.structure or len(layout.placement.lengths) > 1)
+
+
 class CallPreparer:
     """What a `USPAttention` does before each call: it finds the context, and checks the call with the other ranks."""
 
@@ -133,6 +143,13 @@ class CallPreparer:
         self.groups, self.kernel = groups, kernel
         self.last_kernel: str | None = None
         self.layout_guard = LayoutGuard.of(groups)
+
+    @cached_property
+    def history(self) -> CallHistory[Use]:
+        return CallHistory()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "history"}
 
     def enter(
         self,
@@ -198,12 +215,31 @@ class CallPreparer:
         documents = queries.summary if keys.summary == queries.summary else f"{queries.summary} to {keys.summary}"
         fields = call.fields(keep) | {"the mesh": str(self.groups.grid)}
         prepared = context_for(self.groups, call, pattern_of(call, queries.placement, keys.placement, layout.structure))
+        if key_layout is None:
+            self._note(call, layout, differentiable, prepared.kernel)
         found = prepared, CallDescription.of(fields, documents, differentiable)
         if key is not None:
             if len(_contexts) >= REMEMBERED_CONTEXTS:
                 del _contexts[next(iter(_contexts))]
             _contexts[key] = found
         return found
+
+    def repeat_for(self, layout: RankPlacement) -> None:
+        """Makes the contexts that the latest batch's calls would need under `layout`."""
+        for call, packed, differentiable in self.history.latest:
+            if packed == _is_packed(layout):
+                pattern = pattern_of(call, layout.placement, layout.placement, layout.structure)
+                context = context_for(self.groups, call, pattern)
+                _ = differentiable and context.backward_pass
+
+    def _note(self, call: CheckedCall, layout: RankPlacement, differentiable: bool, kernel: Kernel) -> None:
+        """A call that keeps getting new documents has its kernels compiled for all that may come."""
+        packed = _is_packed(layout)
+        batches = self.history.note(layout.placement.summary, (call, packed, differentiable))
+        if batches == WARM_UP_AT_BATCH and call.device.type == "cuda":
+            with torch.cuda.device(call.device):
+                grid = self.groups.grid
+                warm_up(call, kernel, grid, grid.coordinates(self.groups.rank)[1], packed, differentiable)
 
     def check(
         self,
@@ -221,7 +257,7 @@ class CallPreparer:
             raise ValueError(
                 "A layout with parents, spans, chunks or blocks is for self-attention: leave out key_layout."
             )
-        packed = bool(structure or (layouts and len(layouts[0].placement.lengths) > 1))
+        packed = bool(layouts and _is_packed(layouts[0]))
         call = check_call(q, k, v, options, sinks, slopes, self.kernel, packed, bool(structure and structure.spans))
         grid = self.groups.grid
         if grid.ulysses > call.shape.heads:

@@ -100,10 +100,13 @@ def _prepare_model(
 
 
 @hook(ACCELERATOR, "Accelerator.backward")
-def _require_a_sharded_model(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    if backend := sharding_backend(accelerator):
-        backend.require_model()
-    return stock(accelerator, *args, **kwargs)
+def _around_backward(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if (backend := sharding_backend(accelerator)) is None:
+        return stock(accelerator, *args, **kwargs)
+    backend.require_model()
+    result = stock(accelerator, *args, **kwargs)
+    backend.after_backward()
+    return result
 
 
 @hook(ACCELERATOR, "Accelerator._prepare_deepspeed")

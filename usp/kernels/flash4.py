@@ -15,8 +15,12 @@ from usp.kernels.base import (
     KernelInputs,
     KernelRequirements,
     LibraryKernel,
+    device_ints,
     gpu_unsupported_reason,
 )
+
+MANY_SEGMENTS = 257  # from which it compiles variants that look a tile's segment up
+TILE = 128  # its dense backward has variants for queries or keys of a single tile
 
 
 @cache
@@ -59,8 +63,24 @@ class Flash4(LibraryKernel):
     def launch_backward(
         self, x: KernelInputs, dout: Tensor, out: Tensor, lse: Tensor, into: GradientBuffers
     ) -> Sequence[Tensor]:
+        if (
+            x.cu_seqlens[0] is None
+            and len(x.q) == 1
+            and min(x.q.shape[1], x.k.shape[1]) <= TILE
+            and x.scores.slopes is None
+        ):
+            return self._backward_as_packed(x, dout, out, lse, into)
         dq, dk, dv = into
         return _interface()._flash_attn_bwd(x.q, x.k, x.v, out, dout, lse, dq=dq, dk=dk, dv=dv, **_options(x, True))
+
+    def _backward_as_packed(
+        self, x: KernelInputs, dout: Tensor, out: Tensor, lse: Tensor, into: GradientBuffers
+    ) -> Sequence[Tensor]:
+        """A short call is rare in a job of packs, and would compile a kernel of its own."""
+        bounds_q, bounds_k = (device_ints((0, rows.shape[1]), torch.int32, rows.device) for rows in (x.q, x.k))
+        packed = KernelInputs(x.q[0], x.k[0], x.v[0], x.call, x.scores, (bounds_q, bounds_k))
+        dq, dk, dv = (None if buffer is None else buffer[0] for buffer in into)
+        return [grad[None] for grad in self.launch_backward(packed, dout[0], out[0], lse[0], (dq, dk, dv))]
 
 
 def _options(x: KernelInputs, backward: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from usp.hf.models.hook_guard import HookGuard
 from usp.hf.models.layers import TokenMixing, decoder_layers, has_bidirectional_layers
 from usp.hf.models.rope import share_last_position
 from usp.hf.models.routing import by_keyword, replace_forward
-from usp.hf.models.shared_prefixes import PrefixSharingShard
+from usp.hf.models.shard_choice import choose_shard
 from usp.hf.models.support import backbone_of, require_models
 from usp.hf.outputs.collectives import with_whole_gradient
 from usp.hf.outputs.dispatch import gather
@@ -174,7 +174,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if batch.get("token_type_ids") is not None and not sharding.shard_batch_call:  # one row may stand for all
         batch["token_type_ids"] = batch["token_type_ids"].expand(tokens_of(batch).shape[:2])
     shard, local_tensors = sharding.shard_batch_call or (_shard(backbone, batch), {})
-    token_map = TokenMap(shard.owners, sharding.ranks_of(shard.attention))
+    token_map = shard.token_map(sharding.ranks_of(shard.attention))
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})
@@ -212,9 +212,8 @@ def _shard(backbone: Any, batch: dict[str, Any]) -> Shard:
     # Rows with the same tokens may still have different images, or positions on several axes.
     is_plain = not (is_bidirectional or media.media_in(batch) or getattr(batch["position_ids"], "ndim", 2) > 2)
     span_ids = family.span_ids and family.span_ids(batch)
-    if sharding.shares_prefixes and family.shares_prefixes and is_plain and (span_ids is None or span_ids.max() < 0):
-        return PrefixSharingShard(batch, sharding.attention, backbone)
-    return Shard(batch, sharding.attention, is_bidirectional)
+    may_share = sharding.shares_prefixes and family.shares_prefixes and is_plain
+    return choose_shard(backbone, batch, bool(may_share and (span_ids is None or span_ids.max() < 0)), is_bidirectional)
 
 
 def _labels(sharding: Sharding, batch: dict[str, Any]) -> dict[str, Any]:

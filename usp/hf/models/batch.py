@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_tensor
 
+from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.collectives import DEPENDS_ON_PADDING
-from usp.hf.outputs.token_map import PADDING, TokenMap, inverse, to_device
+from usp.hf.outputs.token_map import PADDING, SharingRanks, TokenMap, inverse, to_device
 
 if TYPE_CHECKING:
     from usp.attention import USPAttention
@@ -23,6 +24,7 @@ IGNORE = -100
 # What collators add for flash-attn. It describes the whole row; the layout takes its place.
 ROW_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+_DESCRIBE_ROWS = ("attention_mask", "position_ids", "labels", "shift_labels")
 
 
 class Shard:
@@ -74,7 +76,7 @@ class Shard:
     def digest(self) -> str:
         """The batch in a few words, for the ranks to compare. Of embeddings, a few features are enough."""
         tokens = tokens_of(self.whole)
-        others = map(self.whole.get, ("attention_mask", "position_ids", "labels", "shift_labels"))
+        others = map(self.whole.get, _DESCRIBE_ROWS)
         pixels = (x.flatten()[:: x.numel() // 1024 + 1] for x in map(self.whole.get, PIXELS.values()) if is_tensor(x))
         return fingerprint(*pixels, *others, tokens[..., :8] if tokens.ndim > 2 else tokens)
 
@@ -84,6 +86,20 @@ class Shard:
         if len(self.kept) == self.shape.numel():
             return self.layout.owners()
         return torch.full((self.shape.numel(),), PADDING).index_copy_(0, self.kept, self.layout.owners())
+
+    def token_map(self, sharing: SharingRanks) -> TokenMap:
+        """Of the outputs. `sharing` has the attention's group."""
+        token_map = copy.copy(self._token_map)
+        token_map.sharing, token_map._device_positions = sharing, {}
+        return token_map
+
+    def fill_caches(self) -> None:
+        """Works out now what a step would ask for, of the things that grow with the whole batch."""
+        _ = self.digest, self._sorting, self._token_map.positions, self._token_map.counts, self._token_map.numbered
+
+    @cached_property
+    def _token_map(self) -> TokenMap:
+        return TokenMap(self.owners, SharingRanks(self.attention.group if self.attention.size > 1 else None))
 
     @cached_property
     def _sorting(self) -> Tensor | None:
@@ -142,14 +158,12 @@ def explaining_different_batches() -> Iterator[None]:
         ) from None
 
 
-def fingerprint(*tensors: Tensor | None) -> str:
-    """Shape and checksum, for comparing tensors between ranks without sending them."""
-    checksum, shape = 0, []
-    for tensor in tensors:
-        if tensor is not None:
-            shape = list(tensor.shape)
-            checksum = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, checksum)
-    return f"shape {shape}, checksum {checksum:08x}"
+def inputs_of(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a `Shard` is made from, in the order of the names."""
+    shape = tokens_of(batch).shape[:2]
+    read = {name for name, x in batch.items() if is_tensor(x) and x.shape[:2] == shape} - {"usp_targets", "seq_idx"}
+    read |= {*_DESCRIBE_ROWS, "cu_seq_lens_q", *PIXELS.values()}
+    return {name: batch[name] for name in sorted(read) if batch.get(name) is not None}
 
 
 def tokens_of(batch: Mapping[str, Any]) -> Tensor:

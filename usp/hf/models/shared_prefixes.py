@@ -12,7 +12,6 @@ from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
 from usp.hf.models import qwen4
 from usp.hf.models.batch import ROW_KEYS, Shard, explaining_different_batches
-from usp.hf.models.families import has_relative_positions
 from usp.hf.models.hook_guard import is_users
 from usp.hf.models.prefix_tree import PrefixTree, any_begin_alike, prefix_tree
 from usp.hf.outputs.collectives import move
@@ -24,28 +23,28 @@ _RANDOM_SETTINGS = ("dropout", "pdrop", "layerdrop", "drop_path", "jitter", "noi
 
 
 class PrefixSharingShard(Shard):
-    """Where nothing is worth sharing, or sharing would change the result, it is a plain `Shard`."""
+    """Where nothing is worth sharing it has no `tree`, and is a plain `Shard`."""
 
     tree: PrefixTree | None = None
 
-    def __init__(self, batch: Mapping[str, Any], attention: USPAttention, backbone: Any) -> None:
-        self.backbone = backbone
+    def __init__(self, batch: Mapping[str, Any], attention: USPAttention, has_relative_positions: bool) -> None:
+        self.has_relative_positions = has_relative_positions
         super().__init__(batch, attention)
 
     def lay_out(self, lengths: list[int], positions: Tensor) -> tuple[Any, Tensor, Tensor]:
         ids = self.whole.get("input_ids") if len(lengths) > 1 else None
-        if ids is None or not any_begin_alike(ids.cpu().flatten().numpy()[self.kept.numpy()], lengths):
+        if ids is None or not any_begin_alike(self._kept_of(ids).numpy(), lengths):
             return super().lay_out(lengths, positions)
-        own = positions.flatten()[self.kept]
-        if has_relative_positions(self.backbone):  # so a prefix is the same after any amount of left padding
+        own = self._kept_of(positions)
+        if self.has_relative_positions:  # so a prefix is the same after any amount of left padding
             sizes = torch.tensor(lengths)
             own = own - own[sizes.cumsum(0) - sizes].repeat_interleave(sizes)
         inputs = [x for key, x in self.whole.items() if key not in _NOT_READ_BY_LAYERS and self.is_per_token(x)]
         if any(x.ndim > 2 or x.is_floating_point() for x in inputs):
             return super().lay_out(lengths, positions)
-        tokens = torch.stack([own, *(x.cpu().flatten()[self.kept].long() for x in inputs)], dim=1)
+        tokens = torch.stack([own, *(self._kept_of(x).long() for x in inputs)], dim=1)
         tree = prefix_tree(tokens.numpy(), lengths)
-        if tree is None or not self._is_exact():
+        if tree is None:
             return super().lay_out(lengths, positions)
         self.tree, positions = tree, positions.flatten().index_copy(0, self.kept, own).view(self.shape)
         return self.attention.layout(tree.lengths, parents=tree.parents), self.kept[tree.computed], positions
@@ -56,6 +55,10 @@ class PrefixSharingShard(Shard):
         if self.tree is None:
             return super().owners
         return self._at_positions(torch.arange(len(self.kept)) // DEALT_TOGETHER % self.attention.size)
+
+    def fill_caches(self) -> None:
+        super().fill_caches()
+        _ = self.tree and self._copies
 
     def output_rows(self, x: Tensor, token_map: TokenMap) -> Tensor:
         if self.tree is None:
@@ -73,19 +76,23 @@ class PrefixSharingShard(Shard):
         rows = rows.index_copy_(0, self.layout.indices, torch.arange(self.count))[sources]
         return self._at_positions(self.layout.owners()[sources]), rows[rows >= 0]
 
+    def _kept_of(self, x: Tensor) -> Tensor:
+        x = x.cpu().flatten()
+        return x if len(self.kept) == len(x) else x[self.kept]
+
     def _at_positions(self, ranks: Tensor) -> Tensor:
         return torch.full((self.shape.numel(),), PADDING).index_copy_(0, self.kept, ranks)
 
-    def _is_exact(self) -> bool:
-        """Collective, since a script may hook the model on one rank alone."""
-        exact = not (qwen4.is_home_of(self.backbone.get_decoder()) or any(map(_may_be_random, self.backbone.modules())))
+    def is_exact(self, backbone: Any) -> bool:
+        """Whether sharing changes no result. Collective, since a script may hook the model on one rank alone."""
+        exact = not (qwen4.is_home_of(backbone.get_decoder()) or any(map(may_be_random, backbone.modules())))
         if self.attention.group is None or self.attention.size == 1:
             return exact
         with explaining_different_batches():
             return agreement_of(self.attention.group).agree({"batch": self.digest}, exact, combine=all)
 
 
-def _may_be_random(module: nn.Module) -> bool:
+def may_be_random(module: nn.Module) -> bool:
     """Each copy of a prefix would get its own dropout or noise. A script's hook may add some, too."""
     if not module.training:
         return False

@@ -2,6 +2,7 @@
 
 import atexit
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,9 @@ from usp.hf.diffusion.support import find_transformers, holds_a_plan
 from usp.hf.entry import is_diffusion, log_text_encoders, parallelize
 from usp.hf.log import log
 from usp.hf.memory.model import reduce_memory
-from usp.hf.models.support import find_models
+from usp.hf.models.ahead import has_requests, work_ahead
+from usp.hf.models.first_batch import leave_open
+from usp.hf.models.support import backbone_of, find_models
 from usp.hf.randomness import share_generators
 from usp.hf.training.processes import Processes
 
@@ -64,6 +67,7 @@ class Backend:
         self.has_diffusion_model = False
         self.for_evaluation: WeakSet[nn.Module] = WeakSet()
         self.in_trainer = False
+        self.coming: deque[dict[str, Any]] = deque(maxlen=1)  # batches, as many as the loop fetches at a time
         self.shares_prefixes = self.size > 1 if self.settings.share_prefixes is None else self.settings.share_prefixes
         if self.size == 1:
             return
@@ -103,6 +107,10 @@ class Backend:
         if self.size > 1 or self.shares_prefixes:
             degrees = settings.ulysses_degree, settings.ring_degree
             parallelize(model, *degrees, share_prefixes=self.shares_prefixes, **self._options())
+        if self.size > 1 and settings.seq_length is None:
+            for attention in (backbone_of(inner).usp_sharding.attention for inner in found):
+                if attention.plan is not None:
+                    leave_open(attention, self.processes.across)
         self.prepared.update(found)
 
     def _prepare_diffusion_model(self, model: nn.Module) -> None:
@@ -130,6 +138,11 @@ class Backend:
             model._is_accelerate_prepared = False
             if "_original_forward" in vars(model):  # or it would be put under autocast twice
                 model.forward = vars(model).pop("_original_forward")
+
+    def after_backward(self) -> None:
+        """The GPU still has the queued end of backward to run, so the host has time for the next batch."""
+        if self.coming and has_requests():
+            work_ahead(self.coming.popleft())
 
     def require_model(self) -> None:
         if not self.prepared:

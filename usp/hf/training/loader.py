@@ -1,7 +1,7 @@
 """Data loaders that give every rank of a sequence-parallel group the same whole batch."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
@@ -68,7 +68,16 @@ def _feed(backend: Backend, dealt: bool, batches: Iterator[Any], loader: Any) ->
             backend.check_streams(ended=not fetched)
         if not fetched:
             return
+        backend.coming.append(_batch_after(batches))
         yield fetched.pop() if backend.in_trainer else add_shift_labels(fetched.pop())
+
+
+def _batch_after(batches: Any) -> dict[str, Any]:
+    """Accelerate has read one batch more than it has yielded, to know the last. Looking at it changes no order."""
+    frame = getattr(batches, "gi_frame", None)
+    names = dict(frame.f_locals) if frame else {}
+    batch = names.get("next_batch")
+    return dict(batch) if isinstance(batch, Mapping) and not names["self"].end_of_dataloader else {}
 
 
 @contextmanager

@@ -4,6 +4,7 @@ The accelerator counts each sequence-parallel group as one process, and the mode
 the trainer's own arithmetic with ranks, and streams that end for one group before another.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ def adapt(trainer: Any, backend: Backend) -> None:
     adapt_trl(trainer, backend)
     for entry, inner in require_models(trainer.model):
         check_model(entry, inner)
-    backend.in_trainer = True
+    backend.in_trainer, backend.coming = True, deque(maxlen=trainer.args.gradient_accumulation_steps)
     stock = {name: getattr(trainer, name) for name in _WRAPPED}
     stock["on_epoch_end"] = trainer.callback_handler.on_epoch_end
     positions = getattr(trainer.data_collator, "return_position_ids", None)

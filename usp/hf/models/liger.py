@@ -1,0 +1,29 @@
+"""Keeps Liger's Triton kernels from compiling again when a rank has a new number of tokens."""
+
+import sys
+from typing import Any
+
+# Triton compiles a variant for each of these that is 1, or a multiple of 16, or neither. They only count rows.
+COUNTS = {
+    "liger_kernel.ops.rms_norm": ("n_rows", "rows_per_program"),
+    "liger_kernel.ops.rope": ("sl", "dim1"),
+    "liger_kernel.ops.cross_entropy": ("n_non_ignore", "sum_non_ignore_weight"),
+}
+_done: set[str] = set()
+
+
+def compile_once_for_all_lengths() -> None:
+    """For the modules that have been imported by now, which a script may do after it has prepared its model."""
+    for name in COUNTS.keys() - _done:
+        if module := sys.modules.get(name):
+            _done.add(name)
+            for kernel in vars(module).values():
+                if type(kernel).__name__ == "JITFunction" and hasattr(kernel, "device_caches"):
+                    _leave_unspecialized(kernel, COUNTS[name])
+
+
+def _leave_unspecialized(kernel: Any, names: tuple[str, ...]) -> None:
+    for parameter in kernel.params:
+        if parameter.name in names and not (parameter.is_constexpr or parameter.do_not_specialize):
+            parameter.do_not_specialize = True
+            kernel.device_caches.clear()  # which hold the function that reads a launch's arguments
