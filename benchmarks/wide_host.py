@@ -90,6 +90,7 @@ def measure(grid, mix, batches):
                 set_up_step(attention, second)
             with timed(times["checksum"]):
                 fingerprint(*second.values())
+            work_ahead({})  # so that this module's requests are not repeated for the next
     phases = "".join(f"  {name} {statistics.median(each):6.1f}" for name, each in times.items())
     label = f"{grid.ulysses} × {grid.ring}"
     print(f"{label:<8}{mix:<10}{statistics.median(counts):6.0f} documents{phases}", flush=True)

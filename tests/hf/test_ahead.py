@@ -146,10 +146,17 @@ def test_open_degrees_follow_the_heaviest_first_batch_on_all_ranks(wrapper, back
         assert meshes[0] == (2, 1) and set(meshes[1:]) == {(1, 2)}, meshes
 
 
+class WithDropout(Job):
+    def model(self):
+        model = super().model().train()
+        model.model.layers[0].self_attn.attention_dropout = 0.1
+        return model
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
-    [Job(settings={"seq_length": 4096}), Job(settings={"ulysses_degree": 2}), Job(sizes={"attention_dropout": 0.1})],
+    [Job(settings={"seq_length": 4096}), Job(settings={"ulysses_degree": 2}), WithDropout()],
 )
 def test_given_settings_and_dropout_keep_the_mesh(job):
     for _, planned, meshes in run_ranks(2, train_with_open_degrees, job, init=False):

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_tensor
 
 from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.collectives import DEPENDS_ON_PADDING
-from usp.hf.outputs.token_map import PADDING, SharingRanks, TokenMap, inverse, to_device
+from usp.hf.outputs.token_map import PADDING, SharingRanks, TokenMap, counting_to, inverse, to_device
 
 if TYPE_CHECKING:
     from usp.attention import USPAttention
@@ -45,13 +46,13 @@ class Shard:
         self.max_position = int((positions if on_several_axes is None else on_several_axes).max())
 
         if is_full:
-            self.kept = torch.arange(rows * length)
+            self.kept = counting_to(rows * length)
             self.begins_document = _document_starts(batch, real, positions).flatten()
         else:
             kept = real if is_bidirectional else real | _pads_to_compute(real, targets_of(batch))
             self.kept = (kept if kept.any() else torch.ones_like(kept)).flatten().nonzero().flatten()
             self.begins_document = _document_starts(batch, real, positions).flatten()[self.kept]
-        starts = self.begins_document.nonzero().flatten()
+        starts = torch.from_numpy(np.flatnonzero(self.begins_document.numpy()))
         self.layout, computed, positions = self.lay_out(
             starts.diff(append=torch.tensor([len(self.kept)])).tolist(), positions
         )
@@ -95,11 +96,15 @@ class Shard:
 
     def fill_caches(self) -> None:
         """Works out now what a step would ask for, of the things that grow with the whole batch."""
-        _ = self.digest, self._sorting, self._token_map.positions, self._token_map.counts, self._token_map.numbered
+        _ = self.digest, self._sorting, self._token_map.positions, self._token_map.counts
 
     @cached_property
     def _token_map(self) -> TokenMap:
-        return TokenMap(self.owners, SharingRanks(self.attention.group if self.attention.size > 1 else None))
+        token_map = TokenMap(self.owners, SharingRanks(self.attention.group if self.attention.size > 1 else None))
+        if self.layout.total == len(self.kept):  # no token stands for another, so it need not search all the owners
+            token_map.positions = self.indices if self._sorting is None else self.indices[self._sorting]
+            token_map.counts = self.layout.placement.counts
+        return token_map
 
     @cached_property
     def _sorting(self) -> Tensor | None:
@@ -222,26 +227,32 @@ def _pads_to_compute(real: Tensor, targets: Tensor | None) -> Tensor:
     return left & (labelled | F.pad(real[:, 1:], (0, 1)))
 
 
-def _document_starts(batch: Mapping[str, Any], real: Tensor, positions: Tensor) -> Tensor:
-    continues_row = F.pad(real[:, 1:], (1, 0)) if real.numpy().all() else real & (real.cumsum(1) > 1)
-    jumps = F.pad(real[:, 1:] & real[:, :-1] & (positions.diff() != 1), (1, 0))
+def _document_starts(batch: Mapping[str, Any], is_real: Tensor, position_ids: Tensor) -> Tensor:
+    """In NumPy, which is several times as fast on a wide group's millions of booleans."""
+    real, positions = is_real.numpy(), position_ids.numpy()
+    continues_row = real.copy() if real.all() else real & (real.cumsum(1) > 1)
+    continues_row[:, 0], jumps = False, np.zeros(real.shape, dtype=bool)
+    for row, own in zip(jumps, positions, strict=True):  # one at a time, so that the differences stay in the cache
+        row[1:] = np.diff(own) != 1
+    jumps[:, 1:] &= real[:, 1:] & real[:, :-1]
+    restarts = positions[jumps] == 0
     if batch.get("attention_mask") is not None:
-        if (jumps & (positions == 0)).any():
+        if restarts.any():
             raise ValueError(
                 "this batch has both an attention_mask and position_ids that restart, which Transformers treats as "
                 "packed with some kernels and not with others: leave out attention_mask to keep the documents apart"
             )
-        jumps = torch.zeros_like(jumps)
-    elif (jumps & (positions != 0)).any() and batch.get("cu_seq_lens_q") is None:
+        jumps[:] = False
+    elif not restarts.all() and batch.get("cu_seq_lens_q") is None:
         raise ValueError(
             "these position_ids jump without restarting at 0, where some of Transformers' kernels begin a document "
             "and others do not: pass an attention_mask to keep each row one document, or restart each document at 0"
         )
     starts = jumps | ~continues_row
     if (bounds := batch.get("cu_seq_lens_q")) is not None:
-        expected = {*starts.flatten().nonzero().flatten().tolist(), starts.numel()}
+        expected = {*np.flatnonzero(starts).tolist(), starts.size}
         if set(bounds.tolist()) != expected:
             raise ValueError(
                 "cu_seq_lens_q disagrees with position_ids: pass position_ids that restart at each document"
             )
-    return starts
+    return torch.from_numpy(starts)

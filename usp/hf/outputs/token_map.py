@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -39,9 +39,9 @@ class TokenMap:
         """At each of this rank's positions, the row that stores it."""
         return (self.owners == self.rank).cumsum(0) - 1
 
-    @cached_property
+    @property
     def numbered(self) -> Tensor:
-        return torch.arange(len(self.owners), device="cpu")
+        return counting_to(len(self.owners))
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
@@ -91,6 +91,17 @@ class TokenMap:
     def gather_order(self) -> Tensor:
         """Where each position that is not padding lies, among all ranks' rows joined in rank order."""
         return inverse(self.owners[~self.is_padding].argsort(stable=True))
+
+
+def counting_to(stop: int) -> Tensor:
+    """`torch.arange(stop)`, which must not be changed: all batches share it."""
+    return _numbers(1 << max(0, stop - 1).bit_length())[:stop]
+
+
+@lru_cache(maxsize=4)
+@torch.inference_mode(False)  # training may use it later
+def _numbers(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
 
 
 def inverse(permutation: Tensor) -> Tensor:
