@@ -1,24 +1,27 @@
 """What is compiled up front covers every kernel call that new packs bring."""
 
 import random
+from functools import partial
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
-from cases import check
 from test_kernels import excuse
 
 from usp import USPAttention
 from usp.attention import warm_up
 from usp.attention.preparation import check_call
 from usp.kernels import KERNELS
+from usp.kernels.base import ScoreOptions
 from usp.kernels.flash4 import MANY_SEGMENTS, Flash4
 from usp.layout import Grid
 from usp.layout.placement import balanced_placement
 from usp.schedule.attention import PIPELINE_LIMITS, AttentionShape, make_schedule
+from usp.schedule.kernel_calls import KernelCall
 from usp.schedule.mask import CAUSAL, Mask
 from usp.schedule.waves import AttentionPattern
-from usp.tools.verify import Case
+from usp.tools.verify import Case, differentiate, error, reference
 
 
 def kind_of(ratio, window, segments):
@@ -60,6 +63,18 @@ def test_warming_up_runs_and_draws_no_random_number():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_short_dense_backward_of_flash4_goes_as_a_packed_one():
+    def backward(q, k, v, out, dout, lse, cu_seqlens_q, cu_seqlens_k, dq, dk, dv, **options):
+        assert (q.ndim, lse.shape, cu_seqlens_q.tolist(), cu_seqlens_k.tolist()) == (3, (4, 9), [0, 9], [0, 300])
+        return dq.fill_(1), torch.zeros_like(k), torch.zeros_like(v)
+
+    q, k, lse = torch.zeros(1, 9, 4, 8), torch.zeros(1, 300, 2, 8), torch.zeros(1, 4, 9)
+    call, dq = KernelCall(slice(0, 9), slice(0, 300), (0, 9), (0, 300), 9, 300, CAUSAL, 0, False), q.clone()
+    with mock.patch("usp.kernels.flash4._interface", lambda: mock.Mock(_flash_attn_bwd=backward)):
+        grads = Flash4().backward(q, q, k, k, q, lse, call, ScoreOptions(1.0), (dq, None, None))
+    assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape] and dq.all()
+
+
 @pytest.mark.gpu
 def test_after_the_third_pack_flash4_compiles_nothing():
     if reason := excuse("flash4"):
@@ -72,7 +87,10 @@ def test_after_the_third_pack_flash4_compiles_nothing():
 
     def run(lengths):
         case = Case(lengths, heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16)
-        check(attn, case, case.inputs(torch.device("cuda")))
+        inputs, layout = case.inputs(torch.device("cuda")), attn.layout(lengths)
+        results = differentiate(partial(attn, layout=layout), case, list(map(layout.shard, inputs)))
+        truths = differentiate(partial(reference, lengths=lengths), case, [x.double() for x in inputs])
+        assert all(error(x, layout.shard(truth), 2) < 0.02 for x, truth in zip(results, truths, strict=True))
 
     attn = USPAttention(kernel="flash4")
     for extra in range(3):

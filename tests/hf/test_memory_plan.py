@@ -4,6 +4,7 @@ import json
 import os
 import string
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -158,3 +159,15 @@ def test_the_recipe_trains_and_its_weights_load_without_usp(tmp_path):
     assert first == second and 0 < first[-1] < first[0]
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "qwen-256k")
     assert not torch.equal(trained.lm_head.weight, make_model("qwen2").lm_head.weight)
+
+
+def test_nccl_takes_its_buffers_before_free_memory_is_read():
+    model, order = make_model().train(), mock.Mock()
+    usp.hf.reduce_memory(model)
+    order.free.return_value, ids = 1 << 30, torch.tensor([[3, 4, 5]])
+    with (
+        mock.patch.object(usp.USPAttention, "connect", order.connect),
+        mock.patch("usp.hf.memory.placement.free_device_bytes", order.free),
+    ):
+        model(input_ids=ids, labels=ids)
+    assert [name for name, *_ in order.mock_calls] == ["connect", "free"]
