@@ -30,7 +30,7 @@ def groups_that_carry(attn):
         ranks = exchange_rows(torch.full((attn.size,), attn.rank, device=device()), ones, ones, attn.group)
     assert ranks.tolist() == list(range(attn.size))
     used = {call.args[0][0].group for call in batches.call_args_list}
-    return used | {call.kwargs.get("group") or call.args[4] for call in exchanges.call_args_list}
+    return used | {call.args[4] for call in exchanges.call_args_list}
 
 
 def own_groups():

@@ -165,8 +165,8 @@ def _uses_nccl(group: ProcessGroup) -> bool:
 
 def _greet_every_peer(group: ProcessGroup, device: torch.device) -> None:
     """A message of any size connects all of a peer's channels. The ring's sends use the same connections."""
-    received, sent = torch.zeros(2, group.size(), device=device)
-    dist.all_to_all_single(received, sent, group=group)
+    received, sent = torch.zeros(2, group.size(), 4, device=device)
+    dist.all_to_all(list(received), list(sent), group)
 
 
 def _options_like(group: ProcessGroup) -> dict[str, Any]:
