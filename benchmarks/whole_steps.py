@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, LlamaConfig
 
+from usp.attention import preparation
 from usp.layout import Grid
 from usp.planner.choice import checked_request
 from usp.planner.job import facts, nearest_preset
@@ -122,5 +123,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--smaller", type=int, default=1, help="divides the widths, and its square the lengths")
     arguments = parser.parse_args()
-    steps.WARM_UP = arguments.warm_up
+    steps.WARM_UP = preparation.WARM_UP_AT_BATCH = arguments.warm_up
     globals()[arguments.case](arguments)

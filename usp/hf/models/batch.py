@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import zlib
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_tensor
 
+from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.collectives import DEPENDS_ON_PADDING
-from usp.hf.outputs.token_map import PADDING, TokenMap, inverse, to_device
+from usp.hf.outputs.token_map import PADDING, SharingRanks, TokenMap, counting_to, inverse, to_device
 
 if TYPE_CHECKING:
     from usp.attention import USPAttention
@@ -23,6 +25,7 @@ IGNORE = -100
 # What collators add for flash-attn. It describes the whole row; the layout takes its place.
 ROW_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+_DESCRIBE_ROWS = ("attention_mask", "position_ids", "labels", "shift_labels")
 
 
 class Shard:
@@ -43,13 +46,13 @@ class Shard:
         self.max_position = int((positions if on_several_axes is None else on_several_axes).max())
 
         if is_full:
-            self.kept = torch.arange(rows * length)
+            self.kept = counting_to(rows * length)
             self.begins_document = _document_starts(batch, real, positions).flatten()
         else:
             kept = real if is_bidirectional else real | _pads_to_compute(real, targets_of(batch))
             self.kept = (kept if kept.any() else torch.ones_like(kept)).flatten().nonzero().flatten()
             self.begins_document = _document_starts(batch, real, positions).flatten()[self.kept]
-        starts = self.begins_document.nonzero().flatten()
+        starts = torch.from_numpy(np.flatnonzero(self.begins_document.numpy()))
         self.layout, computed, positions = self.lay_out(
             starts.diff(append=torch.tensor([len(self.kept)])).tolist(), positions
         )
@@ -74,7 +77,7 @@ class Shard:
     def digest(self) -> str:
         """The batch in a few words, for the ranks to compare. Of embeddings, a few features are enough."""
         tokens = tokens_of(self.whole)
-        others = map(self.whole.get, ("attention_mask", "position_ids", "labels", "shift_labels"))
+        others = map(self.whole.get, _DESCRIBE_ROWS)
         pixels = (x.flatten()[:: x.numel() // 1024 + 1] for x in map(self.whole.get, PIXELS.values()) if is_tensor(x))
         return fingerprint(*pixels, *others, tokens[..., :8] if tokens.ndim > 2 else tokens)
 
@@ -84,6 +87,24 @@ class Shard:
         if len(self.kept) == self.shape.numel():
             return self.layout.owners()
         return torch.full((self.shape.numel(),), PADDING).index_copy_(0, self.kept, self.layout.owners())
+
+    def token_map(self, sharing: SharingRanks) -> TokenMap:
+        """Of the outputs. `sharing` has the attention's group."""
+        token_map = copy.copy(self._token_map)
+        token_map.sharing, token_map._device_positions = sharing, {}
+        return token_map
+
+    def fill_caches(self) -> None:
+        """Works out now what a step would ask for, of the things that grow with the whole batch."""
+        _ = self.digest, self._sorting, self._token_map.positions, self._token_map.counts
+
+    @cached_property
+    def _token_map(self) -> TokenMap:
+        token_map = TokenMap(self.owners, SharingRanks(self.attention.group if self.attention.size > 1 else None))
+        if self.layout.total == len(self.kept):  # no token stands for another, so it need not search all the owners
+            token_map.positions = self.indices if self._sorting is None else self.indices[self._sorting]
+            token_map.counts = self.layout.placement.counts
+        return token_map
 
     @cached_property
     def _sorting(self) -> Tensor | None:
@@ -142,14 +163,12 @@ def explaining_different_batches() -> Iterator[None]:
         ) from None
 
 
-def fingerprint(*tensors: Tensor | None) -> str:
-    """Shape and checksum, for comparing tensors between ranks without sending them."""
-    checksum, shape = 0, []
-    for tensor in tensors:
-        if tensor is not None:
-            shape = list(tensor.shape)
-            checksum = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, checksum)
-    return f"shape {shape}, checksum {checksum:08x}"
+def inputs_of(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a `Shard` is made from, in the order of the names."""
+    shape = tokens_of(batch).shape[:2]
+    read = {name for name, x in batch.items() if is_tensor(x) and x.shape[:2] == shape} - {"usp_targets", "seq_idx"}
+    read |= {*_DESCRIBE_ROWS, "cu_seq_lens_q", *PIXELS.values()}
+    return {name: batch[name] for name in sorted(read) if batch.get(name) is not None}
 
 
 def tokens_of(batch: Mapping[str, Any]) -> Tensor:
@@ -208,26 +227,32 @@ def _pads_to_compute(real: Tensor, targets: Tensor | None) -> Tensor:
     return left & (labelled | F.pad(real[:, 1:], (0, 1)))
 
 
-def _document_starts(batch: Mapping[str, Any], real: Tensor, positions: Tensor) -> Tensor:
-    continues_row = F.pad(real[:, 1:], (1, 0)) if real.numpy().all() else real & (real.cumsum(1) > 1)
-    jumps = F.pad(real[:, 1:] & real[:, :-1] & (positions.diff() != 1), (1, 0))
+def _document_starts(batch: Mapping[str, Any], is_real: Tensor, position_ids: Tensor) -> Tensor:
+    """In NumPy, which is several times as fast on a wide group's millions of booleans."""
+    real, positions = is_real.numpy(), position_ids.numpy()
+    continues_row = real.copy() if real.all() else real & (real.cumsum(1) > 1)
+    continues_row[:, 0], jumps = False, np.zeros(real.shape, dtype=bool)
+    for row, own in zip(jumps, positions, strict=True):  # one at a time, so that the differences stay in the cache
+        row[1:] = np.diff(own) != 1
+    jumps[:, 1:] &= real[:, 1:] & real[:, :-1]
+    restarts = positions[jumps] == 0
     if batch.get("attention_mask") is not None:
-        if (jumps & (positions == 0)).any():
+        if restarts.any():
             raise ValueError(
                 "this batch has both an attention_mask and position_ids that restart, which Transformers treats as "
                 "packed with some kernels and not with others: leave out attention_mask to keep the documents apart"
             )
-        jumps = torch.zeros_like(jumps)
-    elif (jumps & (positions != 0)).any() and batch.get("cu_seq_lens_q") is None:
+        jumps[:] = False
+    elif not restarts.all() and batch.get("cu_seq_lens_q") is None:
         raise ValueError(
             "these position_ids jump without restarting at 0, where some of Transformers' kernels begin a document "
             "and others do not: pass an attention_mask to keep each row one document, or restart each document at 0"
         )
     starts = jumps | ~continues_row
     if (bounds := batch.get("cu_seq_lens_q")) is not None:
-        expected = {*starts.flatten().nonzero().flatten().tolist(), starts.numel()}
+        expected = {*np.flatnonzero(starts).tolist(), starts.size}
         if set(bounds.tolist()) != expected:
             raise ValueError(
                 "cu_seq_lens_q disagrees with position_ids: pass position_ids that restart at each document"
             )
-    return starts
+    return torch.from_numpy(starts)

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from usp.distributed.groups import split_group
 from usp.hf.memory.model import reduce_memory
 from usp.hf.model_config import heads_of, layer_kinds
+from usp.hf.models.ahead import work_ahead
 from usp.hf.models.batch import IGNORE
 from usp.hf.models.parallelize import parallelize
 from usp.layout import Grid
@@ -80,7 +81,7 @@ def unsharded(model: Any, documents: list[Tensor], labels: int) -> None:
         model(input_ids=ids, labels=ids, num_items_in_batch=labels, use_cache=False).loss.backward()
 
 
-def with_usp(model: Any, grid: Grid, memory_settings: dict[str, Any] | None) -> Step:
+def with_usp(model: Any, grid: Grid, memory_settings: dict[str, Any] | None = None) -> Step:
     if memory_settings is not None:
         reduce_memory(model, **memory_settings)
     parallelize(model, grid.ulysses, grid.ring, ring_inner=grid.ring_inner)
@@ -93,6 +94,11 @@ def with_usp(model: Any, grid: Grid, memory_settings: dict[str, Any] | None) -> 
         (output.loss / grid.size).backward()
 
     return step
+
+
+def do_host_work(pack: Pack) -> None:
+    """For the next step, as a prepared loader has it done. It does nothing for a peer."""
+    work_ahead({"input_ids": pack.ids, "position_ids": pack.positions, "labels": pack.labels})
 
 
 def with_deepspeed(model: Any, grid: Grid, kernel: str) -> Step:

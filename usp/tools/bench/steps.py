@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -161,8 +161,9 @@ def _work(job: Job, lengths: list[int]) -> float:
 
 def _times(job: Job, model: Any, step: Step, batches: list[list[int]], is_real: bool) -> Iterator[float]:
     cuda = job.device.type == "cuda"
-    for number, (rows, lengths) in enumerate(zip(job.steps, batches, strict=True)):
-        pack, labels = Pack.of(_documents(job, lengths, number)), _labels(rows)
+    packs = (Pack.of(_documents(job, lengths, number)) for number, lengths in enumerate([*batches, batches[0]]))
+    for number, (pack, following) in enumerate(pairwise(packs)):
+        labels = _labels(job.steps[number])
         model.zero_grad()
         if is_real:
             dist.all_reduce(torch.zeros(1, device=job.device))  # so that the ranks start together
@@ -172,6 +173,7 @@ def _times(job: Job, model: Any, step: Step, batches: list[list[int]], is_real: 
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         step(pack, labels)
+        step_methods.do_host_work(following)
         if cuda:
             torch.cuda.synchronize()
         yield 1e3 * (time.perf_counter() - start)
