@@ -6,16 +6,20 @@ import json
 import re
 import runpy
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from manual import ROOT, blocks
+import torch
+import torch.distributed as dist
+from manual import ROOT, anchors, blocks, prose
 from ranks import run_ranks
 
 import usp
 from usp import cli
 from usp.kernels.cpu import CpuFlash
 from usp.runtime.ring import Ring
+from usp.tools.bench import links
 from usp.tools.bench.replay import replayed
 
 
@@ -105,6 +109,25 @@ def test_bench_of_a_recurrence():
     assert re.search(r"1 × 2 +usp +\d", text) and "all-to-all over heads" in text
 
 
+def transfers_over_timed_links():
+    """Rank 9 of 16, on a clock that only sleep moves."""
+    clock = [0.0]
+    time = SimpleNamespace(perf_counter=lambda: clock[0], sleep=lambda seconds: clock.append(clock.pop() + seconds))
+    x, ends = torch.zeros(16, 250), []  # 1,000 bytes a row
+    with mock.patch.object(links, "time", time), replayed(16, 9, links.LinkRates(node=1e-6, network=1e-7)):
+        first, second = (dist.all_to_all_single(x, x, async_op=True) for _ in range(2))
+        (third,) = dist.batch_isend_irecv([dist.P2POp(dist.isend, x[0], 8), dist.P2POp(dist.irecv, x[:2], 10)])
+        for request in (third, first, second):
+            request.wait()
+            ends.append(clock[0])
+    return ends
+
+
+def test_a_replays_links_queue_their_transfers():
+    # An all-to-all takes 7 s in the node, and 80 s on the network beside that.
+    assert run_ranks(1, transfers_over_timed_links, init=False)[0] == pytest.approx([16, 80, 160], abs=0.01)
+
+
 def replay(*argv):
     with mock.patch.dict("os.environ", clear=True):
         return usp_command("bench", *argv)
@@ -128,9 +151,7 @@ def snippets(page, **names):
     exec("\n".join(blocks(page)), names or {})
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/transformers.md", "docs/hybrids.md", "docs/masks.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/recurrent.md", "docs/masks.md"])
 def test_snippets(page):
     run_ranks(4, snippets, page, init=False)
 
@@ -143,8 +164,17 @@ def test_the_planners_snippet(capsys):
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page_and_the_source_names_no_other():
+    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert pages == set(re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE))
+    for source in ROOT.glob("usp/**/*.py"):
+        assert set(re.findall(r"docs/[\w-]+\.md", source.read_text())) <= pages, source
 
 
 def losses_of_own_model(ranks, *argv, backend="gloo"):
