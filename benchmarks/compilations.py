@@ -103,7 +103,7 @@ def replay(grid, rank, options):
     uses, rng = FirstUses(), random.Random(rank)
     with replayed(grid.size, rank), watching(uses):
         model = step_methods.build(config, device, torch.bfloat16, not options.no_liger)
-        step = step_methods.with_usp(model, grid)
+        step = step_methods.with_usp(model, grid, None)
         for uses.step in range(1, options.steps + 1):
             pack = draw_pack(rng, options.tokens, config.vocab_size)
             step(pack, sum(pack.lengths))
