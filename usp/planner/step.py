@@ -12,10 +12,10 @@ from usp.planner.price import Pricing
 from usp.planner.workload import Workload
 from usp.schedule.mask import Mask
 
-# What every rank's host does for a batch before its layers start, in seconds. From benchmarks/wide_host.py.
-HOST_TOKEN = 33e-9
-HOST_DOCUMENT = 12e-6
-HOST_RING_RANK = 200e-6
+# What every rank's host does for a batch, in seconds. From benchmarks/wide_host.py.
+WAITED_TOKEN = 5e-9
+AHEAD_TOKEN, AHEAD_DOCUMENT, AHEAD_RING_RANK = 15e-9, 14e-6, 400e-6
+QUEUED_SHARE = 0.25  # of a step, which the GPU is assumed to have before it when the host begins the next batch
 
 
 class StepTime(NamedTuple):
@@ -62,5 +62,6 @@ class Model:
                 attention[i] += count * (candidate.time + self.checkpointing * candidate.forward_time)
                 memory[i] = max(memory[i], candidate.device_bytes)
         matmuls = max(pricing.pattern.queries.counts) * self.token_seconds(cluster.device)
-        host = HOST_TOKEN * sum(lengths) + HOST_DOCUMENT * len(lengths) + HOST_RING_RANK * (ring - 1)
+        ahead = AHEAD_TOKEN * sum(lengths) + AHEAD_DOCUMENT * len(lengths) + AHEAD_RING_RANK * (ring - 1)
+        host = WAITED_TOKEN * sum(lengths) + max(0, ahead - QUEUED_SHARE * (min(attention) + matmuls))
         return [StepTime(seconds, matmuls, host, size) for seconds, size in zip(attention, memory, strict=True)]
