@@ -39,7 +39,9 @@ def own_groups():
     modules = [USPAttention(4, 1), USPAttention(1, 4), USPAttention(2, 2), USPAttention(mesh=mesh)]
     modules += [USPAttention(1, 3, group=part)] if dist.get_rank() < 3 else []
     assert modules[0].group is world  # stored layouts name it
+    count = dist.get_pg_count(), len(dist.distributed_c10d._world.pg_names)
     carriers = [groups_that_carry(attn) for attn in modules]
+    assert count == (dist.get_pg_count(), len(dist.distributed_c10d._world.pg_names))  # by which torch names groups
     assert len(carriers[0] | carriers[1]) == 1  # NCCL keeps buffers for each peer in each group
     for attn, used in zip(modules, carriers, strict=True):
         assert used and not used & {world, part, *mesh.get_all_groups(), modules[3].group}

@@ -153,7 +153,8 @@ def _as_own(group: ProcessGroup) -> ProcessGroup:
 
 
 def _mesh_groups(grid: Grid, whole: ProcessGroup, ring: ProcessGroup, ulysses: ProcessGroup) -> MeshGroups:
-    ring, ulysses = transfer_group(ring), transfer_group(ulysses)
+    # The whole group's too, which a batch may need later: torch names groups by their count, which has to stay equal.
+    ring, ulysses, _ = map(transfer_group, (ring, ulysses, whole))
     groups = MeshGroups(grid, whole, ring, ulysses)
     once_per_job((ring.group_name, ulysses.group_name), lambda: groups)  # for `adopt_mesh` to find its own mesh
     return groups
