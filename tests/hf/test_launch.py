@@ -141,6 +141,13 @@ def _one_process(*arguments):
     runpy.run_path(str(ROOT / SCRIPT))
 
 
+def _with_only_the_hf_extra(folder):
+    """A path that hides the other packages. Accelerate exports some names only where DeepSpeed is installed."""
+    hidden = ["deepspeed", "trl", "peft", "diffusers", "datasets", "fla", "liger_kernel", "lightning"]
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")
+    return f"{folder}:{ROOT}"
+
+
 @resumes_on_cpu
 def test_killing_a_rank_ends_the_job_and_it_resumes_with_the_same_losses(tmp_path):
     model, alone, sharded = tmp_path / "model", tmp_path / "alone", tmp_path / "sharded"
@@ -151,7 +158,8 @@ def test_killing_a_rank_ends_the_job_and_it_resumes_with_the_same_losses(tmp_pat
     output = run(command.format(free_port(), "--ring_degree 2", SCRIPT, model, sharded) + " 4", fails=True)
     assert "ring_degree=2" in output and "SIGKILL" in output
     assert [path.name for path in sharded.iterdir()] == ["checkpoint-2"]
-    assert "ulysses_degree=2" in run(command.format(free_port(), "--ulysses_degree 2", SCRIPT, model, sharded))
+    resume = command.format(free_port(), "--ulysses_degree 2", SCRIPT, model, sharded)
+    assert "ulysses_degree=2" in run(resume, PYTHONPATH=_with_only_the_hf_extra(tmp_path))
 
     expected, actual = ([float(x) for x in (folder / "losses").read_text().split()] for folder in (alone, sharded))
     assert len(expected) == 7 and actual == pytest.approx(expected, rel=1e-4)

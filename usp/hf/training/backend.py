@@ -9,7 +9,8 @@ from typing import Any
 from weakref import WeakSet
 
 from accelerate import DistributedType, PartialState
-from accelerate.utils import DeepSpeedSequenceParallelConfig, DummyScheduler
+from accelerate.utils import DeepSpeedSequenceParallelConfig
+from accelerate.utils.deepspeed import DummyScheduler
 from torch import nn
 
 from usp.distributed.groups import ALONE, agreement_of
@@ -41,7 +42,9 @@ def check_sizes(config: Any) -> None:
     processes = PartialState().num_processes
     if config.total_size in (1, processes):
         return
-    fix = f"start {config.total_size} processes (on CPU: `usp launch --cpu`, or torchrun with Accelerator(cpu=True))"
+    fix = f"start {config.total_size} processes"
+    if processes == 1:  # which may be how Accelerate counts several CPU processes
+        fix += " (on CPU: `usp launch --cpu`, or torchrun with Accelerator(cpu=True))"
     if processes % config.sp_size == 0:
         fix += f", or make dp_replicate_size × dp_shard_size equal {processes // config.sp_size}"
     raise ValueError(
