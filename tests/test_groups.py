@@ -62,7 +62,8 @@ def greetings():
 
     def greet(group, _):
         greeted.append(group)
-        real(group, torch.device("cpu"))
+        if torch.__version__ >= "2.13":  # older gloo has no all-to-all of lists, which usp asks only of NCCL
+            real(group, torch.device("cpu"))
 
     with mock.patch.multiple(groups, _uses_nccl=lambda _: True, _greet_every_peer=greet):
         for _ in range(2):
