@@ -11,7 +11,11 @@ from manual import ROOT
 from ranks import run_ranks
 
 import usp
+from usp.attention.preparation import check_call
+from usp.attention.warm_up import warm_up
 from usp.distributed.meter import metered
+from usp.hf.models.ahead import work_ahead
+from usp.layout import Grid
 from usp.tools.bench.replay import counted
 
 
@@ -27,6 +31,9 @@ def profiled():
     attn = usp.USPAttention(2, 2)
     with torch.profiler.profile() as profile:
         watched = step(attn, [90, 7, 30])
+        work_ahead({})  # which a prepared loader calls
+        call = check_call(*watched, (True, (-1, -1), None, 0, 0), None, None, "auto")
+        warm_up(call, call.kernels[0], Grid(2, 2), 0, True, True)  # which only a GPU's third batch calls
     with mock.patch.object(torch.autograd.profiler, "record_function", side_effect=AssertionError):
         assert all(map(torch.equal, watched, step(attn, [90, 7, 30])))
     kernels = [event for event in profile.events() if event.name.startswith("aten::_scaled_dot_product_flash")]
