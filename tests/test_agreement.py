@@ -101,7 +101,7 @@ def restarting():
     """The second agreement finds the first one's records in the store, as a restarted job may."""
     for calls in (5, 1):
         time.sleep(0.2 * (dist.get_rank() == calls % 3))
-        agreement = Agreement.of_group(dist.group.WORLD)
+        agreement = agreement_of(dist.group.WORLD)
         for call in range(calls):
             assert agreement.agree({"call": call}, dist.get_rank() + calls) == [calls, calls + 1, calls + 2]
         dist.barrier()

@@ -12,6 +12,7 @@ from ranks import run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 from usp import USPAttention
+from usp.attention.between_steps import connect_peers
 from usp.distributed import groups
 from usp.distributed.collectives import exchange_rows
 from usp.tools.verify import Case, differentiate
@@ -67,11 +68,13 @@ def greetings():
 
     with mock.patch.multiple(groups, _uses_nccl=lambda _: True, _greet_every_peer=greet):
         for _ in range(2):
-            attn.connect(torch.device("cuda", 0))
-    assert greeted == attn.mesh.get_all_groups()
+            connect_peers(attn, torch.device("cuda", 0))
+        assert greeted == attn.mesh.get_all_groups()
+        connect_peers(attn, torch.device("cuda", 0), has_recurrent_layers=True)
+    assert greeted[2:] == [groups.transfer_group(attn.group)]
 
 
-def test_both_axes_connect_once():
+def test_both_axes_connect_once_and_the_whole_group_for_recurrent_layers():
     run_ranks(4, greetings)
 
 
@@ -87,7 +90,7 @@ def connections_by_stage(log):
         attn, case = USPAttention(2, 3, kernel="tiled"), Case((900, 90))
         dist.all_reduce(torch.zeros(1, device="cuda"))  # NCCL opens its log
         before = connections()
-        attn.connect(torch.device("cuda", torch.cuda.current_device()))
+        connect_peers(attn, torch.device("cuda", torch.cuda.current_device()))
         connected, layout = connections(), attn.layout(case.lengths)
         with cut("waves"):
             shards = list(map(layout.shard, case.inputs(device())))

@@ -14,13 +14,12 @@ from usp.attention.degrees import arrange
 from usp.attention.preparation import CallPreparer, Options, check_call, context_for, pattern_of
 from usp.attention.tensor_parallel import attend_with_local_heads
 from usp.distributed.collectives import gather_rows, in_backward, tie_gradients
-from usp.distributed.groups import ALONE, MeshGroups, split_group
+from usp.distributed.groups import ALONE, MeshGroups
 from usp.distributed.handle import Handle
 from usp.distributed.layout import Layout
 from usp.distributed.mask_arguments import structure_of
 from usp.kernels import KERNELS
 from usp.layout.placement import balanced_placement, contiguous_placement, even_ranges
-from usp.planner import Plan
 from usp.runtime import custom_op
 from usp.runtime.autograd import Kept, attend, draw_seed
 from usp.schedule.mask import OPEN
@@ -240,28 +239,6 @@ class USPAttention(nn.Module):
             outs.append(out)
             text_outs.append(nn.functional.pad(words, (0, 0, 0, 0, 0, text_q.shape[1] - length)))
         return torch.cat(outs), torch.cat(text_outs)
-
-    @property
-    def has_made_a_layout(self) -> bool:
-        """It, or another module on the same ranks."""
-        return self._preparer.value.layout_guard.has_met_a_layout
-
-    def follow(self, plan: Plan) -> None:
-        """Takes on the mesh of a plan for the same ranks. All have to call it, and earlier layouts no longer fit."""
-        if plan.grid.size != self.size:
-            raise ValueError(f"This plan is for {plan.grid.size} ranks, and the module has {self.size}.")
-        if self.group:
-            self.agree(mesh=str(plan.grid))
-            self._use(split_group(self.group, plan.grid), self.kernel)
-        self.plan = plan
-
-    def schedule(self, layout: Layout) -> None:
-        """Works out now, for `layout`, the schedules of the calls that the last layout had. It does not communicate."""
-        self._preparer.value.repeat_for(layout.handle.value)
-
-    def connect(self, device: torch.device) -> None:
-        """Has NCCL allocate its buffers for all peers now, and not in the first call. Every rank has to call it."""
-        self._groups.connect(device)
 
     @torch.compiler.disable
     def agree(self, **fields: Any) -> None:

@@ -77,10 +77,6 @@ class Agreement:
         self._forget()
         self._connect(store)
 
-    @classmethod
-    def of_group(cls, group: dist.ProcessGroup) -> "Agreement":
-        return cls(group.get_group_store(), dist.get_process_group_ranks(group), group.rank(), timeout_of(group))
-
     def enter_call(self, call: CallDescription) -> int:
         """Before a call that communicates. Returns its number, for `enter_backward`."""
         is_recompute = torch._C._current_graph_task_id() >= 0
@@ -246,11 +242,6 @@ class Agreement:
         if combine:
             return {"combined": combine(owns)}
         return {"runs": [(own, len(list(run))) for own, run in groupby(owns)]}
-
-
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
 @contextmanager

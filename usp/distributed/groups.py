@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from usp.distributed.agreement import Agreement, timeout_of
+from usp.distributed.agreement import Agreement
 from usp.layout import Grid
 
 AXES = ("ring", "ulysses")
@@ -40,14 +41,9 @@ class MeshGroups:
     ulysses: ProcessGroup | None = None
 
     def connect(self, device: torch.device) -> None:
-        """Collective. Has NCCL connect every peer of both axes, and so allocate all its buffers for them.
-
-        Left alone it would stop to do so at each peer's first message, in any step and when memory may be full. It also
-        needs every rank in a group's first call, which a wave may not have.
-        """
         for group in (self.ring, self.ulysses):
-            if group and group.size() > 1 and device.type == "cuda" and _uses_nccl(group):
-                once_per_job((group.group_name, device), partial(_greet_every_peer, group, device))
+            if group:
+                connect(group, device)
 
     def __deepcopy__(self, memo: dict) -> "MeshGroups":
         return self  # a copy of a model shares the process groups
@@ -83,7 +79,10 @@ def once_per_job(key: Any, make: Callable[[], T]) -> T:
 
 
 def agreement_of(group: ProcessGroup) -> Agreement:
-    return once_per_job(("agreement", group.group_name), lambda: Agreement.of_group(group))
+    def make() -> Agreement:
+        return Agreement(group.get_group_store(), dist.get_process_group_ranks(group), group.rank(), _timeout_of(group))
+
+    return once_per_job(("agreement", group.group_name), make)
 
 
 def group_named(name: str) -> ProcessGroup | None:
@@ -148,6 +147,16 @@ def transfer_group(group: ProcessGroup) -> ProcessGroup:
     return once_per_job(("transfers", group.group_name), make)
 
 
+def connect(group: ProcessGroup, device: torch.device) -> None:
+    """Collective. Has NCCL connect every peer, and so allocate all its buffers for them.
+
+    Left alone it would stop to do so at each peer's first message, in any step and when memory may be full. It also
+    needs every rank in a group's first call, which a wave may not have.
+    """
+    if group.size() > 1 and device.type == "cuda" and _uses_nccl(group):
+        once_per_job((group.group_name, device), partial(_greet_every_peer, group, device))
+
+
 def _as_own(group: ProcessGroup) -> ProcessGroup:
     return once_per_job(("transfers", group.group_name), lambda: group)
 
@@ -170,8 +179,13 @@ def _greet_every_peer(group: ProcessGroup, device: torch.device) -> None:
     dist.all_to_all(list(received), list(sent), group)
 
 
+def _timeout_of(group: ProcessGroup) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
 def _options_like(group: ProcessGroup) -> dict[str, Any]:
-    options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": timeout_of(group)}
+    options: dict[str, Any] = {"backend": dist.get_backend(group), "timeout": _timeout_of(group)}
     if _uses_nccl(group):
         options["pg_options"] = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options["pg_options"]._timeout = options["timeout"]  # torch warns if the two differ

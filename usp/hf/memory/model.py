@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from usp.attention import USPAttention, arguments
+from usp.attention.between_steps import connect_peers
 from usp.distributed.groups import ALONE
 from usp.hf.log import log
 from usp.hf.memory.footprint import Footprint, KeptOn, layer_tile
@@ -196,6 +197,8 @@ def _plan_step(body: Any, tokens: Tensor, attention: USPAttention, rows: Shard |
     attending = [layer for layer, kind in kinds.items() if kind.only_attends]
     kept_on: list[KeptOn] = [None] * len(attending)
     if torch.is_grad_enabled():
+        # NCCL's buffers come out of the free memory.
+        connect_peers(attention, tokens.device, any(kind.recurs for kind in kinds.values()))
         kept_on = choose_kept_on(footprint, tokens.shape[:2].numel(), body, tokens.device, attention, settings)
         if len(settings.kept_on) - settings.kept_on.count(None) != (kept := len(kept_on) - kept_on.count(None)):
             log(f"{kept} of {len(kept_on)} layers keep attention's output, and the others recompute it")

@@ -31,7 +31,6 @@ def choose_kept_on(
     footprint: Footprint, tokens: int, model: nn.Module, device: torch.device, attention: USPAttention, settings: Any
 ) -> list[KeptOn]:
     """One for each attention layer, the best first. A group's ranks take what the tightest has memory for."""
-    attention.connect(device)  # NCCL's buffers come out of the free memory
     host = None
     if settings.offload:
         host = free_pinned_bytes() if settings.host_bytes is None else settings.host_bytes - PinnedBytes.live

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from usp.attention import USPAttention
+from usp.attention.between_steps import schedule_ahead
 from usp.distributed.meter import Meter
 from usp.hf.models.batch import Shard, inputs_of
 from usp.hf.models.fingerprint import fingerprint
@@ -66,6 +67,6 @@ def work_ahead(batch: Mapping[str, Any]) -> None:
             inputs = {name: batch[name] for name in request.names}
             shard = request.kind(inputs, attention, request.option)
             shard.fill_caches()
-            attention.schedule(shard.layout)
+            schedule_ahead(attention, shard.layout)
             shard.whole = {}
             _ready[attention, request] = fingerprint(*inputs.values()), shard

@@ -8,6 +8,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from usp.attention import USPAttention
+from usp.attention.between_steps import change_mesh, has_made_a_layout
 from usp.distributed.groups import agreement_of, once_per_job
 from usp.hf.log import log
 from usp.hf.models.batch import Shard, explaining_different_batches, tokens_of
@@ -38,7 +39,7 @@ def plan_if_first(backbone: Any, batch: Mapping[str, Any], attention: USPAttenti
     waiting = _open_modules()
     if not (attention in waiting and attention.group and backbone.training and torch.is_grad_enabled()):
         return
-    stays = attention.has_made_a_layout or torch.are_deterministic_algorithms_enabled()
+    stays = has_made_a_layout(attention) or torch.are_deterministic_algorithms_enabled()
     stays = stays or any(map(may_be_random, backbone.modules()))
     shard = Shard(batch, attention, is_bidirectional)
     with explaining_different_batches():
@@ -68,5 +69,5 @@ def _plan_again(attention: USPAttention, lengths: list[int], device: torch.devic
         return
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # NCCL may deadlock if it splits a communicator that has calls under way
-    attention.follow(new)
+    change_mesh(attention, new)
     log(f"planned again for the first batch: {new}")
