@@ -1,14 +1,12 @@
 """Drawing and checking cases, for the CPU and GPU tests alike."""
 
 import random
-from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from usp.schedule.attention import PIPELINE_LIMITS, PipelineLimits
+from usp.schedule.attention import PipelineLimits, cut_by
 from usp.tools.verify import Case, compare
 
 # Small inputs make one head group and one wave. These limits cut them as large inputs are cut.
@@ -28,10 +26,8 @@ def device():
     return torch.device("cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu")
 
 
-@contextmanager
 def cut(name):
-    with mock.patch.dict(PIPELINE_LIMITS, cpu=CUTS[name], cuda=CUTS[name]):
-        yield
+    return cut_by(CUTS[name])
 
 
 def factorisations(ranks):

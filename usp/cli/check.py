@@ -2,8 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -16,10 +15,11 @@ from usp.kernels import KERNELS
 from usp.kernels.base import Feature, KernelRequirements
 from usp.layout.placement import even_ranges
 from usp.recurrent.call import why_not_fla
-from usp.schedule.attention import PIPELINE_LIMITS, PipelineLimits
+from usp.schedule.attention import PipelineLimits, cut_by
 from usp.tools import verify_recurrent
 from usp.tools.verify import Case, compare
 
+# By itself a pass has several waves only at lengths whose reference would fit no GPU.
 FINE_LIMITS = PipelineLimits(unit_flops=1, stage_tiles=1, stage_bytes=1, wave_bytes=0)
 
 
@@ -116,21 +116,10 @@ def _check(attn: USPAttention, base: Case, device: torch.device) -> int:
             if reason:
                 say(f"{label}not run: {reason}")
                 continue
-        with _cut_as_long_inputs_are() if name in finely_cut else nullcontext():
+        with cut_by(FINE_LIMITS) if name in finely_cut else nullcontext():
             errors = compare(attn, case, case.inputs(device))
         failures += _report(f"{label}{attn.kernel_name:<13}", errors)
     return failures
-
-
-@contextmanager
-def _cut_as_long_inputs_are() -> Iterator[None]:
-    """By itself a pass has several waves only at lengths whose reference would fit no GPU."""
-    usual = dict(PIPELINE_LIMITS)
-    PIPELINE_LIMITS.update(dict.fromkeys(usual, FINE_LIMITS))
-    try:
-        yield
-    finally:
-        PIPELINE_LIMITS.update(usual)
 
 
 def _check_recurrent(attn: USPAttention, base: Case, device: torch.device) -> int:

@@ -72,10 +72,17 @@ def recommend(
     """Also returns the sample. `attention` has the arguments that `usp.plan` would get."""
     options = {name: value for name, value in attention.items() if name != "causal"} | {"seq_len": args.seq_len[0]}
     if config is not None:
-        options = _layers_of(config, args) | options | {"num_weights": args.num_weights or weights_of(config)}
+        options = _layers_of(config, args) | options | {"num_weights": args.num_weights or _count_weights(config)}
     options |= {name: getattr(args, name) for name in PLANNER_FLAGS if getattr(args, name) is not None}
     lengths = document_lengths(read_lengths(args.lengths, args.column)) if args.dataset is None else _sample(args)
     return plan_groups(lengths, **options, cluster=cluster), lengths
+
+
+def _count_weights(config: Any) -> int:
+    try:
+        return weights_of(config)
+    except ValueError as error:
+        raise ValueError(f"give --num-weights, since usp {error}") from None
 
 
 def _layers_of(config: Any, args: argparse.Namespace) -> dict[str, Any]:

@@ -129,9 +129,7 @@ def weights_of(config: Any) -> int:
             model = AutoModelForCausalLM.from_config(text, trust_remote_code=False)
     except (ValueError, TypeError) as error:
         cause = str(error).partition("\n")[0]
-        raise ValueError(
-            f"cannot build a causal language model from this config; give --num-weights: {cause}"
-        ) from None
+        raise ValueError(f"cannot build a causal language model from this config: {cause}") from None
     chosen, total = getattr(text, "num_experts_per_tok", None), 0
     for name, module in model.named_modules():
         for weight in () if isinstance(module, torch.nn.Embedding) else module.parameters(recurse=False):

@@ -145,13 +145,15 @@ class LibraryKernel(Kernel):
         return [_stack(grads, whole) for grads, whole in zip(zip(*samples, strict=True), into, strict=True)]
 
 
-def gpu_unsupported_reason(requirements: KernelRequirements, majors: Sequence[int], family: str) -> str | None:
-    """What the flash kernels for GPUs ask in common."""
+def gpu_unsupported_reason(
+    requirements: KernelRequirements, majors: Sequence[int], family: str, max_dim: float = 256
+) -> str | None:
+    """What the kernels for GPUs ask in common."""
     if requirements.device.type != "cuda" or torch.cuda.get_device_capability(requirements.device)[0] not in majors:
         return f"it needs {family}"
     if requirements.dtype not in (torch.bfloat16, torch.float16):
         return "it takes only bfloat16 and float16"
-    return "it takes head dims up to 256" if requirements.dim > 256 else None
+    return f"it takes head dims up to {max_dim}" if requirements.dim > max_dim else None
 
 
 @lru_cache(maxsize=2048)

@@ -4,6 +4,7 @@ A flash kernel keeps a tile's output in registers, which such heads overflow. Bu
 arithmetic that it can afford a trip through the GPU's memory.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
@@ -39,7 +40,7 @@ class Matmul(Kernel):
         if torch.version.hip or not has_triton():
             return "it needs an NVIDIA GPU, Triton and a C compiler"
         return gpu_unsupported_reason(
-            requirements._replace(dim=0), range(8, 100), "an Ampere GPU or later"
+            requirements, range(8, 100), "an Ampere GPU or later", max_dim=math.inf
         ) or super().unsupported_reason(requirements)
 
     def forward(

@@ -1,6 +1,8 @@
 """All that one rank does in a call, as integers: head groups, the Ulysses exchange and the ring's waves."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -47,6 +49,17 @@ PIPELINE_LIMITS = {
     "cuda": PipelineLimits(unit_flops=1.2e12, stage_tiles=512, stage_bytes=512 << 20, wave_bytes=32 << 20),
     "cpu": PipelineLimits(unit_flops=2e8, stage_tiles=1, stage_bytes=512 << 20, wave_bytes=32 << 20),
 }
+
+
+@contextmanager
+def cut_by(limits: PipelineLimits) -> Iterator[None]:
+    """Inside, every pass is cut by `limits`, so that a short input can have several waves and head groups."""
+    usual = dict(PIPELINE_LIMITS)
+    PIPELINE_LIMITS.update(dict.fromkeys(usual, limits))
+    try:
+        yield
+    finally:
+        PIPELINE_LIMITS.update(usual)
 
 
 class PeerRows(NamedTuple):

@@ -1,7 +1,10 @@
-"""Keeps Liger's Triton kernels from compiling again when a rank has a new number of tokens."""
+"""Keeps Liger's kernels from compiling again when a rank has a new number of tokens."""
 
+import os
 import sys
 from typing import Any
+
+import torch
 
 # Triton compiles a variant for each of these that is 1, or a multiple of 16, or neither. They only count rows.
 COUNTS = {
@@ -10,6 +13,15 @@ COUNTS = {
     "liger_kernel.ops.cross_entropy": ("n_non_ignore", "sum_non_ignore_weight"),
 }
 _done: set[str] = set()
+
+
+def choose_triton_rope() -> None:
+    """Beside FlashAttention-4's CuTe DSL, Liger picks a RoPE kernel that compiles anew for each number of tokens.
+
+    A rank has a new number in most steps. Liger's Triton kernel compiles once, and is about as fast on Hopper.
+    """
+    if torch.version.cuda and not any(name.startswith("LIGER_KERNEL_") for name in os.environ):
+        os.environ["LIGER_KERNEL_IMPL_ROPE"] = "nvidia-triton"
 
 
 def compile_once_for_all_lengths() -> None:

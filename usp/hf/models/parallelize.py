@@ -15,10 +15,10 @@ from usp.hf.models.backbone import is_sharding, shard_backbone, unsharded
 from usp.hf.models.batch import Shard
 from usp.hf.models.comparison import check_and_compare
 from usp.hf.models.explicit_shards import holds_shards, local_outputs, whole_arguments
+from usp.hf.models.liger import choose_triton_rope
 from usp.hf.models.loader_labels import without_loaders_labels
 from usp.hf.models.media import check_media, require_the_same_media
 from usp.hf.models.qwen4 import freeze_indexers
-from usp.hf.models.rope import avoid_compiling_for_each_length
 from usp.hf.models.router import reduce_router_statistics
 from usp.hf.models.routing import by_keyword
 from usp.hf.models.support import backbone_of, is_causal_lm, require_models
@@ -44,7 +44,7 @@ def parallelize(
     found = require_models(model)
     for entry, inner in found:
         check_and_compare(entry, inner)
-    avoid_compiling_for_each_length()
+    choose_triton_rope()
     inside = {module for _, inner in found for module in backbone_of(inner).modules()}
     outer = [module for module in model.modules() if module not in inside and module._parameters]
     attentions = []

@@ -5,20 +5,10 @@ model's own module is shown that position after the shard's, and its entry is cu
 """
 
 import inspect
-import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-
-def avoid_compiling_for_each_length() -> None:
-    """Beside FlashAttention-4's CuTe DSL, Liger picks a RoPE kernel that compiles anew for each number of tokens.
-
-    A rank has a new number in most steps. Liger's Triton kernel compiles once, and is about as fast on Hopper.
-    """
-    if torch.version.cuda and not any(name.startswith("LIGER_KERNEL_") for name in os.environ):
-        os.environ["LIGER_KERNEL_IMPL_ROPE"] = "nvidia-triton"
 
 
 def share_last_position(model: nn.Module) -> bool:
