@@ -154,7 +154,7 @@ MEDIA = {{"image": frozenset(_IMAGE.split()), "video": frozenset(_VIDEO.split())
 
 # A pattern in a verdict, and the manual's words for it.
 CAUSES = {
-    "^not built|^stock fails": "Not tested, for want of a tiny model that runs",
+    "^not built|^stock fails": "Not tested, since the tests do not install timm",
     "could not run it": "Refused: does not run on text alone, so usp cannot compare it",
     "its own attention|layers called usp's": "Refused: attention of its own",
     "encoder-decoder": "Refused: encoder-decoder",

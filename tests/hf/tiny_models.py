@@ -5,6 +5,7 @@ import inspect
 import re
 
 import torch
+import transformers
 from hf_models import padded
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 from transformers.models.auto import modeling_auto
@@ -41,6 +42,7 @@ SIZES = {
     r"num_position_embeddings|num_patches": 16,
 }
 NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
+PER_LAYER = ("head_dim", "sliding_window")
 MEDIA_TOKENS = {"image": 100, "video": 101, "audio": 102}
 # What shrinking by name does not get right, as `{"sub_config.setting": value}`.
 MROPE = {"text_config.rope_parameters.mrope_section": [2, 3, 3]}
@@ -49,6 +51,8 @@ MAMBA = {"mamba_d_head": 32, "mamba_d_state": 4}
 NO_SHARED_KV = {"num_kv_shared_layers": 0}
 GEMMA4 = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 |= {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}}
+ASSISTANT = {"hidden_size": WIDTH, "intermediate_size": 32, "vocab_size": VOCAB, "num_hidden_layers": 2}
+ASSISTANT |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 VOCABULARY_MAP = {"vocabulary_map": {"<image>": MEDIA_TOKENS["image"], "<|extra_200|>": 120, "IMGIMGBZ": 121}}
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": DIM}
 INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
@@ -132,7 +136,11 @@ def shrink(settings, ids):
     is_multi_head = settings.get("num_key_value_heads") == settings.get("num_attention_heads")
     for name, value in settings.items():
         if name == "per_layer_config" and value:
-            settings[name] = {layer: {"head_dim": 2 * DIM} for layer in value if int(layer) < depth}
+            settings[name] = {
+                layer: {key: 2 * DIM if key == "head_dim" else x and 9 for key, x in own.items() if key in PER_LAYER}
+                for layer, own in value.items()
+                if int(layer) < depth
+            }
         elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
             shrink(value, ids)
         elif any(value is each for each in per_layer):
@@ -166,7 +174,11 @@ def _sections(count, factor):
 
 def tiny_config(kind, model_type):
     cls = CONFIG_MAPPING[model_type]
+    if model_type.startswith("musicgen"):  # whose causal model is the decoder alone
+        cls = cls.sub_configs["decoder"]
     towers = {"vision_config": {}} if model_type.startswith("gemma4") and "vision_config" in cls.sub_configs else {}
+    if model_type.endswith("_assistant"):  # whose default text model is not a valid one
+        return cls(text_config=dict(ASSISTANT))
     settings = shrink(cls(**towers).to_dict(), {})
     if kind == "causal" and "is_decoder" in settings:
         settings["is_decoder"] = True
@@ -182,13 +194,15 @@ def tiny_config(kind, model_type):
 
 def tiny_model(kind, model_type):
     """With weights at which every path matters: a gate that starts at zero would hide what is behind it."""
-    config, (auto, _) = tiny_config(kind, model_type), KINDS[kind]
+    config, (auto, names) = tiny_config(kind, model_type), KINDS[kind]
+    is_mapped = type(config) in auto._model_mapping
+    build = auto.from_config if is_mapped else getattr(transformers, names[model_type])._from_config
     with torch.device("meta"):
-        size = sum(weight.numel() for weight in auto.from_config(copy.deepcopy(config)).parameters())
+        size = sum(weight.numel() for weight in build(copy.deepcopy(config)).parameters())
     if size > 3e7:
         raise MemoryError(f"it still has {size:,} weights")
     torch.manual_seed(0)
-    model = auto.from_config(config, dtype=torch.float32)
+    model = build(config, dtype=torch.float32)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # a slow decay, so that states carry over from rank to rank
             weight.data.uniform_(-4, -1)
