@@ -36,6 +36,7 @@ ATTRIBUTES = {
         get_batch_samples get_sp_size get_total_train_batch_size hyperparameter_search log prediction_step
         training_step""",
     "transformers:TrainingArguments": "world_size",
+    "transformers.integrations.hub_kernels": "is_torchdynamo_exporting",
     "transformers.trainer_callback:CallbackHandler": "on_epoch_end",
     "transformers.utils.output_capturing": "_active_collector",
     "trl:DPOTrainer": "_precompute_ref_logps",

@@ -1,9 +1,11 @@
 """Every type of the installed Transformers is exact or refused, and one that usp does not know is compared first."""
 
 import copy
+import inspect
 import subprocess
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import sweep
@@ -13,6 +15,8 @@ from hf_models import compare, documents, gradients, make_model, padded, relativ
 from ranks import run_ranks
 from tiny_models import KINDS, tiny_config, tiny_model
 from transformers import AutoModel, AutoModelForSequenceClassification, LlamaConfig, LlamaForCausalLM, masking_utils
+from transformers.integrations import hub_kernels
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import usp
 from usp.cli import check, plan
@@ -82,6 +86,20 @@ def test_planted_faults_are_refused(name):
     function, reason = FAULTS[name]
     with pytest.raises(ValueError, match=reason):
         usp.hf.parallelize(unknown_model(function))
+
+
+def test_the_comparison_takes_no_fused_kernel(monkeypatch):
+    """flash-linear-attention's rounds to TF32, which is over the tolerance."""
+    torch_rule = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+    def rounding(query, key, value, g, beta, use_qk_l2norm_in_kernel):
+        out, state = torch_rule(query, key, value, g, beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
+        return out.bfloat16().float(), state
+
+    monkeypatch.setitem(sys.modules, "fused", SimpleNamespace(rule=rounding))
+    routed = hub_kernels.use_kernel_func_from_hub_with_fallback("rule", "fused")(torch_rule)
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", routed)
+    assert comparison.compare_with_stock(tiny_model("causal", "qwen3_5_text")) < 1e-5
 
 
 def test_a_tested_name_does_not_vouch_for_what_is_inside():

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from transformers.integrations import hub_kernels
 
 from usp.attention import USPAttention
 from usp.distributed.groups import ALONE
@@ -35,6 +36,7 @@ from usp.hf.models.masks import MaskDescription
 from usp.hf.models.shared_prefixes import random_settings
 from usp.hf.models.support import backbone_of, check_model, is_tested
 from usp.hf.outputs.dispatch import gather
+from usp.hf.patch import replaced
 from usp.layout.placement import Piece, Placement
 
 LENGTHS = 13, 19, 7, 8  # the last is the document that only the sharded run gets
@@ -122,10 +124,11 @@ def compare_with_stock(model: Any, device: torch.device | None = None) -> float:
 
 @contextmanager
 def _in_full_precision() -> Iterator[None]:
+    """Layers take the torch path that they have for exports, since flash-linear-attention's kernels round to TF32."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:
-        with torch.no_grad():
+        with torch.no_grad(), replaced(hub_kernels, is_torchdynamo_exporting=lambda: True):
             yield
     finally:
         matmul.fp32_precision = before
