@@ -17,6 +17,7 @@ from usp.hf.memory.model import reduce_memory
 from usp.hf.model_config import heads_of, layer_kinds
 from usp.hf.models.ahead import work_ahead
 from usp.hf.models.batch import IGNORE
+from usp.hf.models.liger import choose_triton_rope, compile_once_for_all_lengths
 from usp.hf.models.parallelize import parallelize
 from usp.layout import Grid
 from usp.tools.bench import blocks
@@ -61,7 +62,9 @@ def build(config: Any, device: torch.device, dtype: torch.dtype, liger: bool) ->
     if liger:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
+        choose_triton_rope()  # for a peer too, which would otherwise compile in the timed steps
         _apply_liger_kernel_to_instance(model=model)
+        compile_once_for_all_lengths()
     model.gradient_checkpointing_enable()
     return model
 
