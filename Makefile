@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --nproc-per-node $$($(BIN)/python -c \
 		"import torch; n = torch.cuda.device_count(); print(n if n > 1 else 4)") examples/finetune.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python -m pytest -m gpu
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
