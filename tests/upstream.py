@@ -85,6 +85,7 @@ IN_CODE = {
     "trl.trainer.distillation_trainer": _ONLINE,
     "trl.trainer.grpo_trainer": f"{_GROUPED} _entropy_bonus_enabled _environment_pool environment_factories",
     "trl.trainer.rloo_trainer": _GROUPED,
+    "peft.tuners.tuners_utils": "_active_adapter _disable_adapters",
     "peft.tuners.lora.config": "alora_invocation_tokens velora_config",
     "deepspeed.runtime.zero.partition_parameters": "ds_id ds_shape",
     "deepspeed.utils.z3_leaf_module": "_z3_leaf",

@@ -177,6 +177,25 @@ def test_dropout_is_repeated_in_backward(keep):
     assert slope.item() == pytest.approx(sum(grad.square().sum() for grad in grads.values()).item(), rel=1e-3)
 
 
+def test_backward_repeats_the_mode_and_the_adapter_of_its_forward():
+    settings = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, "lora_dropout": 0.5}
+    model = get_peft_model(make_model(), LoraConfig(**settings))
+    model.add_adapter("other", LoraConfig(**settings))
+    reference = copy.deepcopy(model)
+    usp.hf.reduce_memory(model, tile=8)
+    for each in (model, reference):
+        loss = 0
+        for adapter in ("default", "other"):
+            each.eval().set_adapter(adapter)
+            for name, weight in each.named_parameters():
+                weight.requires_grad_("lora" in name)
+            loss = loss + each(**ROWS[0], use_cache=False).loss
+        each.train()
+        loss.backward()
+    assert gradients(model).keys() == gradients(reference).keys()
+    assert relative_error(gradients(model), gradients(reference)) < 1e-4
+
+
 def test_a_model_without_dropout_leaves_the_generator_alone():
     model = make_model()
     usp.hf.reduce_memory(model, tile=7)

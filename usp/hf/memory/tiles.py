@@ -15,6 +15,8 @@ from torch.autograd.function import once_differentiable
 from usp.hf import randomness
 from usp.kernels.copies import accumulation_dtype
 
+MODES = ("training", "_active_adapter", "_disable_adapters")  # which a script may switch between forward and backward
+
 
 def cut(x: Tensor, tokens: int) -> list[slice]:
     """Spans of the length of `x`, which is `[rows, length, ...]`, with at most `tokens` in all rows together."""
@@ -31,7 +33,7 @@ def place(wholes: list[Tensor], parts: Sequence[Tensor], span: slice, length: in
 
 
 class RecomputeState:
-    """What it takes to repeat a module's call later: its weights, the autocast state, and a seed for each tile."""
+    """What it takes to repeat a module's call later: its weights and modes, autocast, and a seed for each tile."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.name, self.device = type(module).__name__, device
@@ -42,6 +44,8 @@ class RecomputeState:
             if weight is not None and weight.requires_grad
         ]
         self.weights: list[Tensor] = list({id(weight): weight for _, _, weight in self.slots}.values())
+        tables = map(vars, module.modules())
+        self.modes = [(table, name, table[name]) for table in tables for name in MODES if name in table]
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.seed, self.drew = randomness.seed_from_generators(device), False
 
@@ -62,21 +66,23 @@ class TilePass:
         self.recompute = recompute
         self.aliases = {id(weight): weight.detach().requires_grad_() for weight in recompute.weights}
         self.sums: dict[int, Tensor] = {}
+        self.swaps = [(table, name, self.aliases[id(weight)]) for table, name, weight in recompute.slots]
+        self.swaps += [(table, name, mode) for table, name, mode in recompute.modes if table[name] != mode]
 
     @contextmanager
     def tile(self, index: int, grad: bool) -> Iterator[None]:
         recompute = self.recompute
-        held = [table[name] for table, name, _ in recompute.slots]
-        for table, name, weight in recompute.slots:
-            table[name] = self.aliases[id(weight)]
+        held = [table[name] for table, name, _ in self.swaps]
+        for table, name, value in self.swaps:
+            table[name] = value
         # Autocast's cache would hand a weight that it cast without a graph to a tile that needs one.
         autocast = torch.autocast(recompute.device.type, *recompute.autocast, cache_enabled=False)
         try:
             with recompute.seeded(index), autocast, torch.set_grad_enabled(grad):
                 yield
         finally:
-            for (table, name, _), weight in zip(recompute.slots, held, strict=True):
-                table[name] = weight
+            for (table, name, _), value in zip(self.swaps, held, strict=True):
+                table[name] = value
 
     def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the gradients of `inputs`, and adds those of the weights to their sums, in fp32."""
