@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.collectives import mean_in_backward
+from usp.hf.models import token_axis
 
 LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "liger_kernel", "bitsandbytes", "usp")
 REMEDY = "Read layers' outputs through output_hidden_states=True, which gives whole ones, or train without usp"
+_VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
 
 
 def is_users(hook: Callable[..., Any]) -> bool:
@@ -26,27 +28,29 @@ class LocalActivation(Tensor):
     """This rank's tokens, or anything that a hook computed from them."""
 
     in_hook: ClassVar[list[USPAttention]] = []  # while a hook runs: its model's attention
+    in_model: Tensor  # the plain tensor, on which every operation runs
+    outline: Tensor | None  # shows the token axis, if that is known
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if name in ("__getitem__", "__setitem__") and _picks_tokens(args[0], args[1]):
-                raise ValueError(
-                    f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
-                )
-            if name in ("register_hook", "retain_grad", "__get__"):  # these are about the model's own tensor
-                return func(getattr(args[0], "in_model", args[0]), *args[1:], **kwargs)
+            is_plain_attribute = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS
+            if is_plain_attribute or name in ("register_hook", "retain_grad", "__set__", "__deepcopy__"):
+                return func(_plain(args[0]), *args[1:], **kwargs)
+            operands = args, kwargs
             if cls.in_hook and torch.is_grad_enabled():
-                args, kwargs = tree_map_only(Tensor, _with_whole_gradient, (args, kwargs))
-            result = func(*args, **kwargs)
+                operands = tree_map_only(Tensor, _with_whole_gradient, operands)
+            operands = tree_map_only(LocalActivation, _plain, operands)
+            result = func(*operands[0], **operands[1])
             trains = name == "backward" or any(torch.is_tensor(x) and x.requires_grad for x in tree_leaves(result))
             is_loss = name == "backward" or any(_is_trained_and_whole(x) for x in tree_leaves((args, kwargs)))
             if not cls.in_hook and trains and is_loss:
                 raise ValueError(
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
-            return tree_map_only(Tensor, _marked, result)
+            outlines = iter(_follow_tokens(func, args, kwargs, result))
+            return tree_map_only(Tensor, lambda x: _marked(x, next(outlines, None)), result)
 
 
 class GuardedHook:
@@ -60,12 +64,22 @@ class GuardedHook:
         attention = self.guard.attention()
         if attention is None:
             return self.func(module, *args)
+        given = tree_map_only(Tensor, lambda x: _marked(x, token_axis.first_outline(x)), args)
         LocalActivation.in_hook.append(attention)
         try:
-            result = self.func(module, *tree_map_only(Tensor, _marked, args))
+            result = self.func(module, *given)
         finally:
             LocalActivation.in_hook.pop()
-        return tree_map_only(LocalActivation, lambda x: getattr(x, "in_model"), result)  # noqa: B009
+        given, result = tree_map_only(LocalActivation, _plain, (given, result))
+        if _any_mixes_tokens((given, result)):
+            raise ValueError(
+                "a hook inside the model changes tokens by their position or by other tokens, as a mean over the "
+                "sequence does, but sees one rank's only. Change each token alike, draw noise with randn_like, and "
+                "take a mean from an earlier pass with output_hidden_states=True; or train without usp"
+            )
+        for own, copy in zip(args, given, strict=True):
+            _take_edits(own, copy)
+        return result
 
 
 class HookGuard:
@@ -80,12 +94,52 @@ class HookGuard:
                     hooks[key] = GuardedHook(hook, self)
 
 
-def _marked(x: Tensor) -> Tensor:
-    if type(x) is not Tensor:
+def _marked(x: Tensor, outline: Tensor | None) -> Tensor:
+    if type(x) is not Tensor or x.layout != torch.strided:
         return x
-    marked: Any = x.as_subclass(LocalActivation)
-    marked.in_model = x
+    marked = x.as_subclass(LocalActivation)
+    marked.in_model, marked.outline = x, outline
     return marked
+
+
+def _plain(x: Tensor) -> Tensor:
+    return getattr(x, "in_model", x)
+
+
+def _take_edits(own: Any, copy: Any) -> None:
+    """A hook may edit the keywords or the output that it is given, and return nothing."""
+    if isinstance(own, list):
+        own[:] = copy
+    elif isinstance(own, dict):
+        for key in own.keys() - copy.keys():
+            del own[key]
+        for key, value in copy.items():
+            own[key] = value
+
+
+def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
+    """Returns the results' outlines. A result that mixes tokens may be looked at, but not go back into the model."""
+    try:
+        if not _any_mixes_tokens((args, kwargs)):
+            return token_axis.outlines_of(func, args, kwargs, result)
+    except token_axis.PicksTokens:
+        raise ValueError(
+            f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
+        ) from None
+    except token_axis.MixesTokens:
+        pass
+    for storage in _storages(args[0] if func.__name__ == "__setitem__" else result):
+        storage.usp_mixes_tokens = True  # on the memory, so that it holds for every view
+    return []
+
+
+def _any_mixes_tokens(tree: Any) -> bool:
+    return any(hasattr(storage, "usp_mixes_tokens") for storage in _storages(tree))
+
+
+def _storages(tree: Any) -> list[Any]:
+    plain = (_plain(x) for x in tree_leaves(tree) if isinstance(x, Tensor))
+    return [x.untyped_storage() for x in plain if type(x) is Tensor and x.layout == torch.strided]
 
 
 def _is_trained_and_whole(x: Any) -> bool:
@@ -98,10 +152,3 @@ def _with_whole_gradient(x: Tensor) -> Tensor:
     if attention.group is None or attention.size == 1 or not _is_trained_and_whole(x):
         return x
     return mean_in_backward(x, attention.group)
-
-
-def _picks_tokens(x: Tensor, key: Any) -> bool:
-    if not isinstance(x, LocalActivation) or x.ndim != 3 or len(x) != 1 or not isinstance(key, tuple):
-        return False
-    along_tokens = key[-2] if len(key) == 3 else key[1] if len(key) == 2 and key[0] is not Ellipsis else None
-    return isinstance(along_tokens, int) or (isinstance(along_tokens, slice) and along_tokens != slice(None))

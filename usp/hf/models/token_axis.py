@@ -1,0 +1,103 @@
+"""Follows the token axis through what a hook computes, to tell whether it treats each token alike.
+
+An axis cannot be told by its size, since a rank may have as many tokens as the model has features. So each operation is
+repeated on outlines: tensors with no data, whose token axis has a size that no other axis has.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+TOKENS = 10007  # a prime
+_PICKING = ("__getitem__", "narrow", "select", "index_select", "split", "chunk", "unbind")
+_MOVING = ("to", "cpu", "cuda", "pin_memory", "type", "type_as")
+_RESHAPING = ("view", "reshape", "view_as", "reshape_as")
+# Those whose results' shapes do not tell. Each has the place of its axis among the arguments, and the default.
+_ALONG_AN_AXIS: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax"), (1, -1)),
+    **dict.fromkeys(("index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce"), (1, -1)),
+    **{"flip": (1, None), "sort": (1, -1), "argsort": (1, -1), "roll": (2, None), "normalize": (2, 1)},
+    **{"split": (2, 0), "chunk": (2, 0), "unbind": (1, 0)},
+}
+
+
+class PicksTokens(Exception):
+    """The operation takes some tokens by their position."""
+
+
+class MixesTokens(Exception):
+    """A token's result depends on other tokens, or on its place among them."""
+
+
+def first_outline(x: Tensor) -> Tensor | None:
+    """Of a tensor that a hook is given. Hidden states are `[rows, tokens, features]`."""
+    return _blank(x, (len(x), TOKENS, x.shape[2])) if x.ndim == 3 else None
+
+
+def outlines_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
+    """One for each tensor in `result`, or none if they are not known. Operands have theirs as `outline`."""
+    name = getattr(func, "__name__", "")
+    name = name if name.startswith("__") else name.removesuffix("_")
+    if name in ("__setitem__", "index_put"):  # only the place counts
+        func, name, args, kwargs, result = Tensor.__getitem__, "__getitem__", args[:2], {}, args[0]
+    operands, results = _tensors((args, kwargs)), _tensors(result)
+    if not results or name.startswith("new_") or all(getattr(x, "outline", None) is None for x in operands):
+        return []
+    if name in _RESHAPING or (name in _MOVING and len(results) == 1):
+        if (outline := getattr(operands[0], "outline", None)) is None:
+            return []
+        if name in _MOVING or (outline := _reshaped(outline, operands[0], results[0])) is not None:
+            return [_blank(results[0], outline.shape)]
+    args, kwargs = tree_map_only(Tensor, _outline_or_blank, (args, kwargs))
+    kwargs.pop("device", None)
+    refusal = PicksTokens if name in _PICKING else MixesTokens
+    if name in _ALONG_AN_AXIS and _is_along_tokens(name, args, kwargs):
+        raise refusal
+    try:
+        with torch.no_grad():
+            found = _tensors(func(*args, **kwargs))
+    except Exception:
+        # It needs data or the real number of tokens, as does an operand that was made with an entry for each position.
+        if name not in _RESHAPING and any(x.ndim and not hasattr(x, "outline") for x in operands):
+            raise refusal from None
+        return []
+    if any(len(_token_axes(x)) != 1 for x in found):
+        raise refusal
+    return list(found)
+
+
+def _token_axes(outline: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(outline.shape) if size and size % TOKENS == 0]
+
+
+def _reshaped(outline: Tensor, before: Tensor, after: Tensor) -> Tensor | None:
+    """The new outline, if the token axis is still one of its own. The arguments may name its real size."""
+    (axis,) = _token_axes(outline)
+    for new, size in enumerate(after.shape):
+        if (size, after.shape[:new].numel()) == (before.shape[axis], before.shape[:axis].numel()):
+            return _blank(after, (*after.shape[:new], TOKENS, *after.shape[new + 1 :]))
+    return None
+
+
+def _is_along_tokens(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    (place, default), x = _ALONG_AN_AXIS[name], args[0] if args else kwargs["input"]
+    axes = kwargs.get("dim", kwargs.get("dims", args[place] if len(args) > place else default))
+    axes = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    return any(axis % x.ndim in _token_axes(x) for axis in axes)
+
+
+def _outline_or_blank(x: Tensor) -> Tensor:
+    outline = getattr(x, "outline", None)
+    return _blank(x, x.shape if outline is None else outline.shape)
+
+
+def _blank(x: Tensor, shape: Any) -> Tensor:
+    """Autocast does not reach these, so they have one floating-point dtype."""
+    return torch.empty(shape, dtype=torch.float32 if x.is_floating_point() else x.dtype, device="meta")
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
