@@ -15,6 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from hf_models import documents, gradients, make_model, packed, padded, relative_error
 from ranks import run_ranks
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import usp
 from usp.hf.outputs import collectives
@@ -205,6 +207,82 @@ def test_what_would_take_one_shard_for_a_layers_whole_output_raises():
     run_ranks(2, _hooks_inside)
 
 
+def _edited(h, key, value=1.0):
+    h = h.clone()
+    h[key] = value
+    return h
+
+
+V = torch.linspace(-1, 1, 48)
+BY_POSITION = [
+    lambda h: _edited(h, (torch.arange(1), torch.tensor([3]))),
+    lambda h: _edited(h, (slice(None), [0, 1, 2])),
+    lambda h: h[0][-1].zero_(),
+    lambda h: h.data[:, -1].zero_(),
+    lambda h: h.view(1, h.shape[1], 6, 8)[:, -1].zero_(),
+    lambda h: h.mT[..., 0].zero_(),
+    lambda h: torch.cat(h.chunk(2, dim=1)[::-1], dim=1),
+    lambda h: h.index_add(1, torch.tensor([3]), V[None, None]),
+    lambda h: h + torch.arange(h.shape[1])[:, None],
+    lambda h: h - h.cpu().mean(1, keepdim=True),
+    lambda h: h / h.norm(),
+    lambda h: (h @ h.mT) @ h,
+    lambda h: h.roll(1, 1),
+    lambda h: h.cumsum(-2),
+    lambda h: h[0].sub_(h.mean(1)) is None or None,
+]
+ALIKE = [
+    lambda h: h - (h @ V)[..., None] * V.to(h) / 20,
+    lambda h: F.normalize(h, dim=-1) * h.norm(dim=-1, keepdim=True).sqrt(),
+    lambda h: _edited(h, (..., [3, 5])),
+    lambda h: _edited(h, h[..., 0] > 0, V),
+    lambda h: _edited(h.reshape(1, h.shape[1], 6, 8), (slice(None), slice(None), 2)).view(h.shape),
+    lambda h: torch.cat(h.chunk(2, dim=-1)[::-1], dim=-1).cumsum(-1) / 4,
+    lambda h: F.linear(h.flatten(0, 1), V.diag(), V).view_as(h) + h.new_ones(48),
+    lambda h: torch.zeros(2, *h.shape).__setitem__(0, h.detach()) or h.mean(1).max().item() * 0 + h,
+]
+
+
+def _hooks_that_change_tokens():
+    model, stock, batch = parallel(), make_model(), packed(documents([96]))  # as many tokens a rank as features
+    for change in ALIKE:
+        for each in (model, stock):
+            each.zero_grad()
+            with each.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h)):
+                each(**batch).loss.backward()
+        assert relative_error(gradients(model, average=True), gradients(stock)) < 1e-4
+    for change in BY_POSITION:
+        hook = model.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h))
+        with hook, pytest.raises(ValueError, match=r"tokens by (their )?position"):
+            model(**batch)
+
+
+def test_a_hook_may_change_each_token_alike_but_not_by_its_position_or_by_others():
+    run_ranks(2, _hooks_that_change_tokens)
+
+
+def _hooks_with_side_effects():
+    def double(_, args, kwargs):
+        kwargs["hidden_states"] = 2 * kwargs["hidden_states"]
+
+    def require_grad(_, args, out):
+        out.requires_grad_(True)
+
+    models = parallel(), make_model()
+    for model in models:
+        embedding, layers = model.model.embed_tokens.requires_grad_(False), model.model.layers
+        embedding.register_forward_hook(require_grad)
+        layers[1].self_attn.register_forward_pre_hook(double, with_kwargs=True)
+        layers[0] = checkpoint_wrapper(layers[0], CheckpointImpl.REENTRANT)
+        model(**PADDED, use_cache=False).loss.backward()
+    assert any("layers.0" in name for name in gradients(models[0]))
+    assert relative_error(gradients(models[0], average=True), gradients(models[1])) < 1e-4
+
+
+def test_a_hook_may_edit_its_keywords_or_have_an_output_require_a_gradient():
+    run_ranks(2, _hooks_with_side_effects)
+
+
 def _hook_on_joined_rows():
     model, kept = make_model(), []
     usp.hf.parallelize(model)
@@ -240,6 +318,40 @@ def test_a_steering_vector_hooks_on_weights_and_autograd_grad_get_whole_gradient
     run_ranks(2, _gradients_that_a_script_sees)
 
 
+def _seen_on_other_ways_back(model, teacher):
+    """The first operand is another model's, or backward passes no collective."""
+    inputs, mask = {key: PADDED[key] for key in ("input_ids", "attention_mask")}, PADDED["attention_mask"][..., None]
+    (names, weights), seen = zip(*model.named_parameters(), strict=True), {}
+    with torch.inference_mode():
+        taught = teacher.requires_grad_(False)(**inputs).logits
+        taught.argmax(-1)
+    loss = (taught.clone().softmax(-1) * model(**inputs).logits.log_softmax(-1) * mask).sum()
+    seen |= {f"distilled {name}": x for name, x in zip(names, torch.autograd.grad(loss, weights), strict=True)}
+    logits = model(**inputs).logits
+    products = torch.autograd.grad(logits, weights, torch.linspace(-1, 1, logits.shape[2]) * mask)
+    seen |= {f"product {name}": x for name, x in zip(names, products, strict=True)}
+    seen["weight of each token"] = torch.ones(mask.shape, requires_grad=True)
+    (taught.clone() * seen["weight of each token"] * mask).sum().backward()
+    seen["weight of each token"] = seen["weight of each token"].grad
+    model.model.norm.weight.register_post_accumulate_grad_hook(lambda w: seen.update(accumulated=w.grad.clone()))
+    model(**PADDED).loss.backward()
+    return seen
+
+
+def _other_ways_back():
+    model = parallel()
+    actual = _seen_on_other_ways_back(model, parallel("qwen2"))
+    assert relative_error(actual, _seen_on_other_ways_back(make_model(), make_model("qwen2"))) < 1e-4
+    fast = {name: weight.detach().clone().requires_grad_() for name, weight in model.named_parameters()}
+    with pytest.raises(ValueError, match="functional_call"):
+        torch.func.functional_call(model, fast, (), PADDED)
+
+
+def test_gradients_are_whole_beside_a_teacher_in_inference_mode_and_in_hooks_after_accumulation():
+    make_model("qwen2")
+    run_ranks(2, _other_ways_back)
+
+
 def _pickled():
     stock, model, file = make_model(), parallel(), io.BytesIO()
     torch.save(model, file)
@@ -273,11 +385,21 @@ def test_outputs_are_freed_without_the_garbage_collector():
 
 def _never_averaged():
     model = parallel()
+    late = model.model.norm.requires_grad_(False)
     wrapper = torch.nn.parallel.DistributedDataParallel(model)
-    wrapper.module(**PACKED).loss.backward()
-    with pytest.raises(ValueError, match="nothing has averaged it"):
-        torch.optim.SGD(model.parameters()).step()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD)  # whose inner one differs by rank
+
+    def step(called):
+        optimizer.zero_grad()
+        called(**PACKED).loss.backward()
+        optimizer.step()
+
+    for called, unfreezes in ((model, False), (wrapper, True)):
+        step(wrapper)
+        late.requires_grad_(unfreezes)
+        with pytest.raises(ValueError, match="nothing has averaged it"):
+            step(called)
 
 
-def test_gradients_that_nothing_averaged_raise_at_the_first_step():
+def test_gradients_that_nothing_averaged_raise_at_any_step():
     run_ranks(2, _never_averaged)

@@ -45,7 +45,7 @@ def parallelize(
         sharding.use(attention, model, type(inner).__name__)
         attentions.append(attention)
     if attention.group and attention.size > 1:
-        averaging.check_at_first_step(model, attention.group)
+        averaging.check_at_each_step(model, attention.group)
         share_generators(attention.group, _device_of(attention.group), {})
     return attentions[0]
 
@@ -94,6 +94,8 @@ class Sharding(BaseSharding):
         arguments = dict(zip(argument_names(self.model), args, strict=False)) | kwargs
         call = self._sharded_call(attention, arguments)
         if (group := attention.group) and attention.size > 1:
+            if torch.is_grad_enabled():
+                self.visible_gradients.begin_forward()
             check_same_inputs(arguments, group)
             share_generators(group, device := _device_of(group), {})
             self.scope.enter_context(numbers_of_this_rank(attention.rank, device))

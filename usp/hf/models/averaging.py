@@ -1,8 +1,9 @@
 """A rank's gradients of the weights cover its own tokens, until DDP, FSDP2 or ZeRO average them.
 
-This averages them sooner where a script would see them, and catches a job that never does.
+This averages them sooner where a script would see them, and catches a step for which nothing has.
 """
 
+import zlib
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +18,8 @@ from usp.distributed.collectives import mean_in_backward, sum_over_group
 from usp.distributed.groups import agreement_of
 from usp.hf.models.hook_guard import is_users
 
-_unchecked: WeakKeyDictionary[nn.Module, dist.ProcessGroup] = WeakKeyDictionary()
+_watched: WeakKeyDictionary[nn.Module, dist.ProcessGroup] = WeakKeyDictionary()
+_checked: set[int] = set()  # the weights that a step has compared since the last training pass, by id
 
 
 class VisibleGradients:
@@ -26,6 +28,17 @@ class VisibleGradients:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.last_backward = model, -1
 
+    def begin_forward(self) -> None:
+        """Before each pass over shards that may have a backward."""
+        _checked.clear()
+        for weight in (x for module in self.model.modules() for x in module._parameters.values() if x is not None):
+            if not isinstance(weight, nn.Parameter) and weight.requires_grad:
+                raise ValueError(
+                    "a weight of the model was replaced by a trainable tensor that is no parameter, as by FSDP1 or "
+                    "torch.func.functional_call, so usp cannot see that its gradient is averaged: use FSDP2, copy "
+                    "fast weights into the parameters, or call the model inside `with usp.hf.unsharded(model):`"
+                )
+
     def average(self, group: Any) -> None:
         """Hooks those weights for the backward pass that is under way. Collective."""
         if self.last_backward == (backward := torch._C._current_graph_task_id()):
@@ -33,15 +46,16 @@ class VisibleGradients:
         self.last_backward = backward
         weights = [w for w in self.model.parameters() if w.requires_grad and type(w) is nn.Parameter]
         returns_gradients = not torch.autograd._is_checkpoint_valid()  # which is how torch tells
-        visible = [
-            i
-            for i, w in enumerate(weights)
-            if returns_gradients or any(map(is_users, (w._backward_hooks or {}).values()))
-        ]
+        visible = [i for i, weight in enumerate(weights) if returns_gradients or _has_a_scripts_hook(weight)]
         for i in agreement_of(group).agree({"weights": len(weights)}, visible, combine=_union):
             handle = weights[i].register_hook(partial(_mean, group))
             _run_first(weights[i]._backward_hooks, handle.id)
             torch.autograd.Variable._execution_engine.queue_callback(handle.remove)
+
+
+def _has_a_scripts_hook(weight: Tensor) -> bool:
+    tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
+    return any(is_users(hook) for table in tables if table for hook in table.values())
 
 
 def _union(indices: list[list[int]]) -> list[int]:
@@ -75,9 +89,9 @@ def _gathered_with_mean_gradient(weight: DTensor, **options: Any) -> Tensor:
     return whole
 
 
-def check_at_first_step(model: nn.Module, group: dist.ProcessGroup) -> None:
+def check_at_each_step(model: nn.Module, group: dist.ProcessGroup) -> None:
     _watch_optimizers()
-    _unchecked[model] = group
+    _watched[model] = group
 
 
 @cache
@@ -87,23 +101,28 @@ def _watch_optimizers() -> None:
 
 @torch.compiler.disable
 def _check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for model, group in list(_unchecked.items()):
-        stepped = {id(weight) for each in optimizer.param_groups for weight in each["params"]}
-        weights = {name: weight for name, weight in model.named_parameters() if id(weight) in stepped}
-        if not weights:
-            continue
-        del _unchecked[model]
-        # FSDP2 and ZeRO hand an optimizer shards, which they have averaged.
-        grads = {name: w.grad for name, w in weights.items() if type(w.grad) is Tensor and not w.grad.is_sparse}
-        if not grads:
-            continue
-        norms = torch.stack([norm.float() for norm in torch._foreach_norm(list(grads.values()))]).tolist()
-        own = dict(zip(grads, norms, strict=True))
-        first, *others = agreement_of(group).agree({"the first optimizer step": True}, own)
-        for name, norm in first.items():
-            if any(abs(other.get(name, 0.0) - norm) > 1e-4 * norm for other in others):
-                raise ValueError(
-                    f"the gradient of {name} differs between the ranks of a sequence-parallel group, so nothing has "
-                    "averaged it. Wrap the model in DDP or FSDP2, or prepare it for training; call the wrapper and "
-                    "not the model inside it; and unfreeze weights before wrapping"
-                )
+    """Every step, since a script may unfreeze a weight or leave DDP's wrapper at any of them."""
+    # FSDP2 and ZeRO hand an optimizer shards, which they have averaged.
+    weights = (weight for each in optimizer.param_groups for weight in each["params"])
+    stepped = {id(w) for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse} - _checked
+    _checked.update(stepped)  # an optimizer inside this one may have other weights on each rank
+    for model, group in list(_watched.items()) if stepped else ():
+        grads: dict[str, Any] = {name: w.grad for name, w in model.named_parameters() if id(w) in stepped}
+        if grads and (name := _first_that_differs(grads, group)):
+            raise ValueError(
+                f"the gradient of {name} differs between the ranks of a sequence-parallel group, so nothing has "
+                "averaged it. Wrap the model in DDP or FSDP2, or prepare it for training; call the wrapper and not "
+                "the model inside it; unfreeze weights before wrapping; and under DDP, add the losses of one forward "
+                "pass up for one backward"
+            )
+
+
+def _first_that_differs(grads: dict[str, Tensor], group: dist.ProcessGroup) -> str | None:
+    """By their norms, for which it waits for the device once. Only a checksum travels, unless those differ."""
+    norms = torch.stack(torch._foreach_norm(list(grads.values()))).tolist()
+    agreement, place = agreement_of(group), {"the place in the script": "an optimizer step"}
+    if len(set(agreement.agree(place, zlib.crc32(repr(norms).encode())))) == 1:
+        return None
+    first, *others = agreement.agree(place, dict(zip(grads, norms, strict=True)))
+    differing = (name for name, norm in first.items() for x in others if abs(x.get(name, 0.0) - norm) > 1e-4 * norm)
+    return next(differing, None)

@@ -152,6 +152,8 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
             batch[key] = batch[key][:, None].expand(tokens_of(batch).shape[:2])
     shard, local_tensors = sharding.shard_batch_call or (_shard(backbone, batch), {})
     token_map = shard.token_map(sharding.ranks_of(shard.attention))
+    if token_map.group and torch.is_grad_enabled():
+        sharding.visible_gradients.begin_forward()
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})

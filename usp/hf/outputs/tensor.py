@@ -162,6 +162,7 @@ def _rows_of_gradient(grad: Tensor | None, like: TokenRows) -> Tensor | None:
     if torch.is_grad_enabled():
         raise ValueError("create_graph=True does not work through a sharded output: use usp.hf.unsharded for that pass")
     token_map, name = like.token_map, "a hook or a custom autograd function"
+    token_map.sharing.begin_backward()  # each gradient passes here on its way into the model whose output this is
     with torch._C.DisableTorchFunctionSubclass():
         if isinstance(grad, ShardedTensor):
             if grad.is_gradient and grad.local.lines_up_with(like) and grad.local.token_map.same_as(token_map):

@@ -27,7 +27,7 @@ class TokenMap:
         self.owners, self.sharing, self.group = owners, sharing, sharing.group
         self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
         self.checksum = checksum  # a checksum of how these positions were chosen, for the ranks to compare
-        self._device_positions: dict[torch.device, Tensor] = {}
+        self._device_positions: dict[tuple[torch.device, bool], Tensor] = {}
 
     @cached_property
     def positions(self) -> Tensor:
@@ -57,9 +57,10 @@ class TokenMap:
         return sum(self.counts) < len(self.owners)
 
     def positions_on(self, device: torch.device) -> Tensor:
-        if device not in self._device_positions:
-            self._device_positions[device] = to_device(self.positions, device)
-        return self._device_positions[device]
+        key = device, torch.is_inference_mode_enabled()
+        if key not in self._device_positions:
+            self._device_positions[key] = to_device(self.positions, device)
+        return self._device_positions[key]
 
     def same_as(self, other: "TokenMap") -> bool:
         return self is other or (self.group is other.group and torch.equal(self.owners, other.owners))
@@ -110,4 +111,6 @@ def inverse(permutation: Tensor) -> Tensor:
 
 def to_device(indices: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the device."""
+    if indices.is_inference() and not torch.is_inference_mode_enabled():  # which autograd could not save
+        indices = indices.clone()
     return (indices.pin_memory() if device.type == "cuda" else indices).to(device, non_blocking=True)
