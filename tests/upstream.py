@@ -6,14 +6,15 @@ The methods that `usp.hf.patch.hook` wraps are read from its registry, and need 
 # By `module:object`, its attributes.
 ATTRIBUTES = {
     "torch": "_C _assert_async _foreach_copy_ _foreach_norm _foreach_zero_",
-    "torch:Tensor": "_backward_hooks _is_view _make_wrapper_subclass _version",
+    "torch:Tensor": "_backward_hooks _is_view _make_wrapper_subclass _post_accumulate_grad_hooks _version",
     "torch:_C": """_AutoDispatchBelowADInplaceOrView _current_graph_task_id _is_alias_of _is_any_autocast_enabled
-        _len_torch_dispatch_stack DisableTorchFunctionSubclass""",
+        _len_torch_dispatch_stack DisableTorchFunctionSubclass _are_functorch_transforms_active _nn""",
     "torch:ops.aten": """_flash_attention_backward _flash_attention_forward _scaled_dot_product_cudnn_attention
         _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_flash_attention_for_cpu
         _scaled_dot_product_flash_attention_for_cpu_backward _to_copy""",
     "torch.autograd": "_is_checkpoint_valid",
     "torch.autograd:Variable": "_execution_engine",
+    "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.profiler": "_is_profiler_enabled",
     "torch.distributed": "_broadcast_coalesced",
     "torch.distributed:ProcessGroup": "_device_types _get_backend",
@@ -22,6 +23,7 @@ ATTRIBUTES = {
     "torch.distributed.distributed_c10d": "_get_default_group _process_group_name _world",
     "torch.distributed.distributed_c10d:_world": "pg_names",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.testing._internal.distributed": "fake_pg",
     "torch.utils": "_pytree",

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.transformers import transformer_wan
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from diffusion_models import assert_same, compare, flux, make, randomized, run, tokens
 from hf_models import make_model
@@ -18,6 +19,7 @@ from ranks import run_ranks
 from torch import nn
 
 import usp
+from usp.hf.diffusion.specs import spec_of
 
 
 class Processor:
@@ -140,6 +142,43 @@ def _refused_models():
     parallelize(encoder := make_model(), 2)
     text = encoder(torch.ones(2, 11).long()).logits[..., :6]
     refused("unsharded.text_encoder", model, **inputs | {"encoder_hidden_states": text})
+
+
+def _scripts_own_code():
+    class Passing(diffusers.FluxTransformer2DModel):
+        def forward(self, hidden_states, *args, **kwargs):
+            return super().forward(2 * hidden_states, *args, **kwargs)
+
+    model, inputs = make("flux")
+    model.__class__ = Passing
+    refused("The forward of Passing runs code that is not diffusers' own", usp.hf.parallelize, model, 2)
+    model.usp_spec = spec_of(model)
+    compare(model, inputs, 2)
+
+    model, inputs = sharded("wan")
+    for owner, name in [
+        (model.blocks[1].attn1, "forward"),
+        (WanAttnProcessor, "__call__"),
+        (transformer_wan, "dispatch_attention_fn"),
+    ]:
+        with mock.patch.object(owner, name, lambda *args, **kwargs: None):
+            refused("not diffusers' own", model, **inputs)
+    with model.register_forward_pre_hook(lambda *_: None):
+        refused("prepend=True", model, **inputs)
+    with model.register_forward_pre_hook(lambda *_: None, prepend=True):
+        loss = model(**inputs).sample.sum()
+    refused("no second derivative", torch.autograd.grad, loss, [*model.parameters()], create_graph=True)
+    with torch.autograd.forward_ad.dual_level():
+        refused("forward-mode", model, **inputs)
+    model.blocks[0].attn2.processor.reference = torch.ones(1, requires_grad=True)
+    refused("blocks.0.attn2 holds a trainable tensor", model, **inputs)
+    model, inputs = sharded("cogvideox")
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention"):
+        refused("has been replaced", model, **inputs)
+
+
+def test_a_scripts_own_code_inside_the_model_is_refused_until_it_vouches():
+    run_ranks(2, _scripts_own_code)
 
 
 def _different_inputs():

@@ -399,6 +399,12 @@ def _never_averaged():
         late.requires_grad_(unfreezes)
         with pytest.raises(ValueError, match="nothing has averaged it"):
             step(called)
+    model, scale = parallel(), torch.ones(48, requires_grad=True)  # which a patch uses inside the model
+    model.model.norm.forward = lambda x, stock=model.model.norm.forward: stock(x) * scale
+    wrapper = torch.nn.parallel.DistributedDataParallel(model)
+    wrapper(**PACKED).loss.backward()
+    with pytest.raises(ValueError, match="stepped tensor 0 differs"):
+        torch.optim.SGD([scale, *model.parameters()]).step()
 
 
 def test_gradients_that_nothing_averaged_raise_at_any_step():

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from hf_models import compare, documents, installed, padded
+from hf_models import compare, documents, gradients, installed, padded, relative_error
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from ranks import run_ranks
@@ -49,6 +49,7 @@ def _shared_among_ranks(model, batches, degrees):
     tower.forward = lambda *args, **kwargs: (
         pixels.append((args[0] if args else kwargs["pixel_values"]).detach()) or stock_tower(*args, **kwargs)
     )
+    tower.forward.__module__ = "transformers"  # or it would count as a script's, which gets all frames
     embedding.forward = lambda ids: tokens.append(ids.numel()) or stock_embedding(ids)
     compare(model, *batches, reference=reference, **degrees)
     return [float(x.double().square().sum()) for x in pixels], tokens
@@ -134,6 +135,37 @@ def _same_tokens_and_packs():
 def test_rows_that_differ_only_in_their_images_and_packed_rows():
     vision_model("qwen3_vl")
     run_ranks(2, _same_tokens_and_packs)
+
+
+class AcrossFrames(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(0) / 2
+
+
+def _trained_pixels_and_own_code():
+    def own_module(model):
+        model.model.multi_modal_projector.act = AcrossFrames()
+
+    def own_hook(model):
+        model.model.multi_modal_projector.register_forward_hook(lambda _, args, x: x.roll(1, 0) + x[:, :1])
+
+    for change in (lambda model: None, own_module, own_hook):
+        results = []
+        for is_sharded in (True, False):
+            change(model := vision_model("llava"))
+            batch = with_media(model, "image", count=2)
+            if is_sharded:
+                usp.hf.parallelize(model)
+            batch["pixel_values"].requires_grad_()
+            model(**batch).loss.backward()
+            results.append(gradients(model, average=is_sharded) | {"pixels": batch["pixel_values"].grad})
+        assert relative_error(*results) < 1e-4
+        torch.testing.assert_close(results[0]["pixels"], results[1]["pixels"])
+
+
+def test_pixels_get_their_whole_gradient_and_a_scripts_code_in_the_tower_all_frames():
+    vision_model("llava")
+    run_ranks(3, _trained_pixels_and_own_code)
 
 
 def _refusals():

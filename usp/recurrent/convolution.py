@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from usp.distributed.collectives import exchange_rows
+from usp.distributed.first_order import first_order_only
 from usp.kernels.copies import accumulation_dtype
 from usp.recurrent.runs import Runs
 
@@ -55,7 +55,7 @@ class _Fetch(torch.autograd.Function):
         return x.view_as(x), exchange_rows(rows, plan.sent, plan.received, plan.group) if plan.group else rows
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dx: Tensor, of_arrived: Tensor) -> tuple[Tensor, None]:
         plan = ctx.plan
         returned = exchange_rows(of_arrived, plan.received, plan.sent, plan.group) if plan.group else of_arrived

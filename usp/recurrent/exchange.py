@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from usp.distributed.first_order import first_order_only
 from usp.distributed.groups import transfer_group
 from usp.kernels.copies import triton_kernels
 from usp.layout.placement import even_ranges
@@ -112,7 +112,7 @@ class _FinalStates(torch.autograd.Function):
         return out.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         with torch.autocast(dout.device.type, enabled=False):
             return dout, ctx.gradients(dout, *ctx.saved_tensors), None, None

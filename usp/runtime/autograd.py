@@ -5,8 +5,8 @@ from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from usp.distributed.first_order import first_order_only
 from usp.runtime.context import AttentionContext
 from usp.runtime.passes import SavedHeadGroups
 
@@ -82,17 +82,11 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        return (_backward_once if torch.is_grad_enabled() else _backward)(ctx, dout)
-
-
-def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    (context, number, seed, saved_as_shards), (lse, sinks, slopes, *saved) = ctx.call, ctx.saved_tensors
-    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-    if agreement := context.groups.agreement:
-        agreement.enter_backward(number)
-    saved = [saved[i : i + 4] for i in range(0, len(saved), 4)]
-    return *context.backward(dout, lse, sinks, slopes, seed, saved, saved_as_shards), None, None
-
-
-_backward_once = once_differentiable(_backward)  # under create_graph=True, makes a second derivative raise
+        (context, number, seed, saved_as_shards), (lse, sinks, slopes, *saved) = ctx.call, ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+        if agreement := context.groups.agreement:
+            agreement.enter_backward(number)
+        saved = [saved[i : i + 4] for i in range(0, len(saved), 4)]
+        return *context.backward(dout, lse, sinks, slopes, seed, saved, saved_as_shards), None, None

@@ -18,7 +18,7 @@ from usp.hf.diffusion.inputs import check_same_inputs
 from usp.hf.diffusion.plan import Plan, PlanHooks, SplitArguments, argument_names
 from usp.hf.diffusion.processors import Processors, attention_modules
 from usp.hf.diffusion.specs import spec_of
-from usp.hf.diffusion.support import check_model, find_transformers
+from usp.hf.diffusion.support import check_call, check_model, find_transformers
 from usp.hf.models import averaging
 from usp.hf.models.base_sharding import BaseSharding
 from usp.hf.models.hook_guard import HookGuard
@@ -91,6 +91,7 @@ class Sharding(BaseSharding):
         if attention is None or current.is_unsharded:
             return None
         check_model(self.model)
+        check_call(self.model, self.begin)
         arguments = dict(zip(argument_names(self.model), args, strict=False)) | kwargs
         call = self._sharded_call(attention, arguments)
         if (group := attention.group) and attention.size > 1:

@@ -140,11 +140,18 @@ class GatherOutputs:
 
 
 def argument_names(module: nn.Module) -> list[str]:
-    """Of the `forward` inside any wrappers for checkpointing or compiling."""
+    """Of the `forward` inside any wrappers for checkpointing or compiling, and of a base that it hands some on to."""
     for inner in ("_checkpoint_wrapped_module", "_orig_mod"):
         if (wrapped := module._modules.get(inner)) is not None:
             return argument_names(wrapped)
-    return list(inspect.signature(type(module).forward).parameters)[1:]
+    names: list[str] = []
+    for forward in (vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls)):
+        _, *parameters = inspect.signature(forward).parameters.values()
+        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        names += [name for name in named if name not in names]
+        if len(named) == len(parameters):
+            break
+    return names
 
 
 def _plain(rule: Any) -> Any:

@@ -67,7 +67,7 @@ class Processors:
         if processor is not module.processor:
             module.processor = processor
         route = self.routes[module] = Route(name, keys, self.current, hasattr(processor, "to_k_ip"))
-        was_written_for_plan = home == diffusers_classes(model)[0].__module__ and not _has_scripts_plan(model)
+        was_written_for_plan = home == diffusers_classes(model)[0].__module__ and not has_scripts_plan(model)
         route.is_watched = attends_to_shards and not (was_written_for_plan or isinstance(processor, SdpaProcessor))
         processor._parallel_config = route
         for hooks in (module._forward_hooks, module._forward_hooks_with_kwargs):
@@ -132,7 +132,7 @@ class _RoutedSdpa(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _has_scripts_plan(model: nn.Module) -> bool:
+def has_scripts_plan(model: nn.Module) -> bool:
     stock: Any = diffusers_classes(model)[0]
     return model._cp_plan is not stock._cp_plan or hasattr(model, "usp_spec")
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from usp.distributed.first_order import first_order_only
 from usp.hf.memory.footprint import head_tile
 from usp.hf.memory.tiles import RecomputeState, TilePass, leaf
 from usp.hf.models.batch import IGNORE
@@ -150,7 +150,7 @@ class _Head(torch.autograd.Function):
         return total, torch.tensor([[PROBE]], device=x.device)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dtotal: Tensor, dprobe: Tensor) -> tuple[Tensor | None, ...]:
         if dprobe.nan_to_num(0, 0, 0).any():
             raise ValueError("the loss uses logits, which reduce_memory does not build: pass skip_logits=False")

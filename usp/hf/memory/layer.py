@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface
 
+from usp.distributed.first_order import first_order_only
 from usp.hf.memory import host
 from usp.hf.memory.head_slices import SlicedAttention
 from usp.hf.memory.layer_results import LayerResults
@@ -144,7 +144,7 @@ class _FromAttention(torch.autograd.Function):
         return x.new_empty(0)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.layer.backward_from_attention()
 
@@ -158,7 +158,7 @@ class _ToAttention(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tensors = iter(ctx.saved_tensors)
         ctx.layer.backward_to_attention(grads, [[next(tensors) for _ in range(count)] for count in ctx.counts])

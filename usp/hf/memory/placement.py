@@ -11,7 +11,7 @@ from usp.distributed.groups import agreement_of
 from usp.hf.free_memory import free_device_bytes, free_host_bytes, ranks_on_this_machine
 from usp.hf.memory.footprint import GIB, USABLE, Footprint, KeptOn
 from usp.hf.memory.host import PinnedBytes
-from usp.hf.models.hook_guard import is_users
+from usp.hf.models.users_code import is_users
 
 
 def hooked_layers(layers: list[nn.Module], attention: USPAttention) -> set[nn.Module]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from usp.distributed.first_order import first_order_only
 from usp.hf import randomness
 from usp.kernels.copies import accumulation_dtype
 
@@ -136,7 +136,7 @@ class _Tiled(torch.autograd.Function):
         return y[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (run, recompute, spans), (x,) = ctx.call, ctx.saved_tensors
         tile_pass, dx = TilePass(recompute), list[Tensor]()

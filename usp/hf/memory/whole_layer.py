@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
+from usp.distributed.first_order import first_order_only
 from usp.hf.memory import host
 from usp.hf.memory.layer_results import LayerResults
 from usp.hf.memory.step import TiledForward
@@ -82,7 +82,7 @@ class _Recomputed(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layer, tile_pass, saved = ctx.layer, TilePass(ctx.recompute), ctx.saved_tensors
         trained, parts = saved[: len(layer.trained)], saved[len(layer.trained) :]

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from usp.distributed.collectives import mean_in_backward, sum_over_group
 from usp.distributed.groups import agreement_of
-from usp.hf.models.hook_guard import is_users
+from usp.hf.models.users_code import is_users
 
 _watched: WeakKeyDictionary[nn.Module, dist.ProcessGroup] = WeakKeyDictionary()
 _checked: set[int] = set()  # the weights that a step has compared since the last training pass, by id
@@ -104,22 +104,27 @@ def _check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Every step, since a script may unfreeze a weight or leave DDP's wrapper at any of them."""
     # FSDP2 and ZeRO hand an optimizer shards, which they have averaged.
     weights = (weight for each in optimizer.param_groups for weight in each["params"])
-    stepped = {id(w) for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse} - _checked
+    stepped = {id(w): w for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse and id(w) not in _checked}
     _checked.update(stepped)  # an optimizer inside this one may have other weights on each rank
     for model, group in list(_watched.items()) if stepped else ():
-        grads: dict[str, Any] = {name: w.grad for name, w in model.named_parameters() if id(w) in stepped}
-        if grads and (name := _first_that_differs(grads, group)):
+        names = {id(weight): name for name, weight in model.named_parameters() if id(weight) in stepped}
+        # The others may have been used inside the model all the same, by a module or a processor of the script's.
+        grads: dict[str, Any] = {
+            names.get(key, f"stepped tensor {i}"): w.grad for i, (key, w) in enumerate(stepped.items())
+        }
+        if names and (name := _first_that_differs(grads, group)):
             raise ValueError(
                 f"the gradient of {name} differs between the ranks of a sequence-parallel group, so nothing has "
                 "averaged it. Wrap the model in DDP or FSDP2, or prepare it for training; call the wrapper and not "
-                "the model inside it; unfreeze weights before wrapping; and under DDP, add the losses of one forward "
-                "pass up for one backward"
+                "the model inside it; register and unfreeze weights before wrapping; and under DDP, add the losses "
+                "of one forward pass up for one backward"
             )
 
 
 def _first_that_differs(grads: dict[str, Tensor], group: dist.ProcessGroup) -> str | None:
     """By their norms, for which it waits for the device once. Only a checksum travels, unless those differ."""
-    norms = torch.stack(torch._foreach_norm(list(grads.values()))).tolist()
+    found = torch._foreach_norm(list(grads.values()))
+    norms = torch.stack([norm.to(found[0].device) for norm in found]).tolist()
     agreement, place = agreement_of(group), {"the place in the script": "an optimizer step"}
     if len(set(agreement.agree(place, zlib.crc32(repr(norms).encode())))) == 1:
         return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
@@ -42,7 +43,7 @@ class Sharding(BaseSharding):
         self.stock_attention = self.config._attn_implementation
         self.shares_prefixes = self.last_call_had_shards = False
         self.token_mixing = TokenMixing(backbone)
-        self.hook_guard = HookGuard(backbone, self.attention_behind_hooks)
+        self.hook_guard = HookGuard(backbone, self.attention_behind_hooks, media.tower_modules(backbone))
         self.outer_modules: list[nn.Module] = []  # those outside the layers whose gradients the job averages
         self.head_call = head_call_of(backbone)
         # While the model runs on a batch from `shard_batch`: its layout, and the local tensors.
@@ -157,8 +158,11 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})
-    if batch.get("inputs_embeds") is not None and not local_tensors:
-        batch["inputs_embeds"] = with_whole_gradient(batch["inputs_embeds"], token_map, device)
+    if not local_tensors:  # such as trainable embeddings or pixels
+        trained = {
+            key: x for key, x in batch.items() if any(getattr(y, "requires_grad", False) for y in tree_leaves(x))
+        }
+        batch |= tree_map_only(Tensor, lambda x: with_whole_gradient(x, token_map, device), trained)
     local: dict[str, Any] = shard.split(batch) | local_tensors | dict(sharding.family.arguments)
     local |= {key: batch[key] for keys in sharding.encoder_arguments.values() for key in keys if key in batch}
     local |= media.stand_ins_for_absent_media(backbone, batch)

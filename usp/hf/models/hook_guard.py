@@ -3,7 +3,7 @@
 Hooks get their tensors as `LocalActivation`s. Looking at one works, and so does changing each token alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -13,15 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from usp.attention import USPAttention
 from usp.distributed.collectives import mean_in_backward
 from usp.hf.models import token_axis
+from usp.hf.models.users_code import is_users
 
-LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "liger_kernel", "bitsandbytes", "usp")
 REMEDY = "Read layers' outputs through output_hidden_states=True, which gives whole ones, or train without usp"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
-
-
-def is_users(hook: Callable[..., Any]) -> bool:
-    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return home.partition(".")[0] not in LIBRARIES
 
 
 class LocalActivation(Tensor):
@@ -64,7 +59,8 @@ class GuardedHook:
         attention = self.guard.attention()
         if attention is None:
             return self.func(module, *args)
-        given = tree_map_only(Tensor, lambda x: _marked(x, token_axis.first_outline(x)), args)
+        is_whole = module in self.guard.whole
+        given = tree_map_only(Tensor, lambda x: _marked(x, None if is_whole else token_axis.first_outline(x)), args)
         LocalActivation.in_hook.append(attention)
         try:
             result = self.func(module, *given)
@@ -83,8 +79,14 @@ class GuardedHook:
 
 
 class HookGuard:
-    def __init__(self, backbone: nn.Module, attention: Callable[[], USPAttention | None]) -> None:
-        """`attention` gives what lays out the present batch, or None if hooks see what the script expects."""
+    def __init__(
+        self, backbone: nn.Module, attention: Callable[[], USPAttention | None], whole: Collection[nn.Module] = ()
+    ) -> None:
+        """`attention` gives what lays out the present batch, or None if hooks see what the script expects.
+
+        The modules in `whole` run on all of their input if they have a hook, as a vision tower does.
+        """
+        self.whole = whole
         self.modules, self.attention = [module for module in backbone.modules() if module is not backbone], attention
 
     def guard_new_hooks(self) -> None:

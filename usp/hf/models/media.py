@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from usp.distributed.groups import agreement_of
@@ -24,6 +25,7 @@ from usp.hf.models import tested
 from usp.hf.models.batch import PIXELS, Shard, tokens_of
 from usp.hf.models.frames import Frames
 from usp.hf.models.routing import replace_forward
+from usp.hf.models.users_code import has_users_forward, has_users_forward_hook
 from usp.hf.outputs.collectives import move
 from usp.hf.outputs.token_map import TokenMap, to_device
 
@@ -153,6 +155,8 @@ class MediaPass:
             backbone.usp_sharding.family.split_frames.get(medium),
             medium not in media_in(self.shard.whole),
         )
+        if split and self.token_map.group and not is_blank and _may_look_across_frames(backbone, self.token_map.group):
+            split = None
         frames = split(backbone, encoder, arguments) if split else Frames([1], lambda *_: encoder(**arguments))
         is_shared = bool(split and self.token_map.group and not is_blank)
         start, stop = _share(frames.costs, self.token_map) if is_shared else (0, 0 if is_blank else len(frames.costs))
@@ -201,6 +205,25 @@ def _encode(
         return media.features(backbone, medium, stock, {k: x for k, x in arguments.items() if not k.startswith("usp_")})
     finally:
         sharding.media_pass = media
+
+
+def tower_modules(backbone: Any) -> list[nn.Module]:
+    """Those of the towers and their projectors."""
+    if not hasattr(backbone, "get_image_features"):
+        return []
+    others = {backbone, *backbone.get_decoder().modules()}
+    return [module for module in backbone.modules() if module not in others]
+
+
+def _may_look_across_frames(backbone: Any, group: dist.ProcessGroup) -> bool:
+    """A script's own module or hook may, on any rank, as temporal attention does. Collective."""
+    may = any(
+        has_users_forward(module)
+        or has_users_forward_hook(module)
+        or (isinstance(module, _BatchNorm) and module.training)
+        for module in tower_modules(backbone)
+    )
+    return agreement_of(group).agree({"the place": "in the vision tower"}, may, combine=any)
 
 
 def _share(costs: list[int], token_map: TokenMap) -> tuple[int, int]:

@@ -12,8 +12,8 @@ from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
 from usp.hf.models import qwen4
 from usp.hf.models.batch import ROW_KEYS, Shard, explaining_different_batches
-from usp.hf.models.hook_guard import is_users
 from usp.hf.models.prefix_tree import PrefixTree, any_begin_alike, prefix_tree
+from usp.hf.models.users_code import is_users
 from usp.hf.outputs.collectives import move
 from usp.hf.outputs.token_map import PADDING, TokenMap, to_device
 

@@ -8,7 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from usp.hf.model_config import layer_kinds
 from usp.hf.models import qwen4, recurrent, tested
-from usp.hf.models.hook_guard import is_users
+from usp.hf.models.users_code import is_users
 
 
 class Families(set[str]):
