@@ -24,6 +24,7 @@ ATTRIBUTES = {
     "torch.distributed.distributed_c10d:_world": "pg_names",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.nn.parallel:DistributedDataParallel": "_active_ddp_module",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.testing._internal.distributed": "fake_pg",
     "torch.utils": "_pytree",
@@ -110,4 +111,4 @@ OPTIONAL = {
 
 # What looks like the above in usp's source, and is Python's or usp's own.
 NOT_UPSTREAM = """_asdict _fields _getframe _option_string_actions _replace first_rank_is_alone media_pass position_ids
-    usp_statistics"""
+    script_runs_between_batches usp_statistics"""

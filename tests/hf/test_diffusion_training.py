@@ -133,7 +133,7 @@ def _dropout():
         usp.hf.parallelize(model, 2)
         dropped = []
         dropout = model.blocks[0].attn1.to_q.lora_dropout.default
-        dropout.register_forward_hook(lambda *args, seen=dropped: seen.append((args[2][0, 0] == 0).tolist()))
+        dropout.register_forward_hook(lambda *args, seen=dropped: seen.append((args[2] == 0).tolist()[0][0]))
         results.append(run(model.train(), inputs, average=True))
     assert_same(*results)
     return dropped[0], torch.rand(3).tolist()

@@ -166,7 +166,7 @@ def test_nccl_takes_its_buffers_before_free_memory_is_read():
     usp.hf.reduce_memory(model)
     order.free.return_value, ids = 1 << 30, torch.tensor([[3, 4, 5]])
     with (
-        mock.patch.object(usp.USPAttention, "connect", order.connect),
+        mock.patch("usp.hf.memory.model.connect_peers", order.connect),
         mock.patch("usp.hf.memory.placement.free_device_bytes", order.free),
     ):
         model(input_ids=ids, labels=ids)

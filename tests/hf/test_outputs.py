@@ -6,6 +6,7 @@ import io
 import random
 import weakref
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,8 @@ import torch.nn.functional as F
 from hf_models import documents, gradients, make_model, packed, padded, relative_error
 from ranks import run_ranks
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import usp
@@ -399,13 +402,50 @@ def _never_averaged():
         late.requires_grad_(unfreezes)
         with pytest.raises(ValueError, match="nothing has averaged it"):
             step(called)
-    model, scale = parallel(), torch.ones(48, requires_grad=True)  # which a patch uses inside the model
-    model.model.norm.forward = lambda x, stock=model.model.norm.forward: stock(x) * scale
-    wrapper = torch.nn.parallel.DistributedDataParallel(model)
-    wrapper(**PACKED).loss.backward()
-    with pytest.raises(ValueError, match="stepped tensor 0 differs"):
-        torch.optim.SGD([scale, *model.parameters()]).step()
+
+
+def _unaveraged_in_other_ways():
+    def outside_the_model(model):
+        scale = torch.ones(48, requires_grad=True)
+        model.requires_grad_(False).model.norm.forward = lambda x, stock=model.model.norm.forward: stock(x) * scale
+        return [scale]
+
+    def over_another_mesh(model):
+        return list(
+            fully_shard(model, mesh=init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "sp"))["dp"]).parameters()
+        )
+
+    def sparse(model):
+        model.model.embed_tokens.sparse = True
+        return [model.model.embed_tokens.weight]
+
+    def closure(model, clipped):
+        model(**PACKED).loss.backward()
+        torch.nn.utils.clip_grad_norm_(clipped, 1e-3)
+
+    for stepped in (outside_the_model, over_another_mesh, sparse, lambda model: [model.lm_head.weight]):
+        model = copy.deepcopy(parallel())
+        weights = stepped(model)
+        with pytest.raises(ValueError, match="nothing has averaged it"):
+            torch.optim.SGD(weights).step(partial(closure, model, [] if stepped is sparse else weights))
+
+
+def _clipped_under_no_sync():
+    """As Lightning does it, the last batch runs in the optimizer's closure."""
+    models = parallel(), make_model()
+    for model in models:
+        wrapper, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters())
+        with wrapper.no_sync():
+            wrapper(**PADDED).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(closure=lambda wrapper=wrapper: wrapper(**PACKED, use_cache=False).loss.backward())
+    assert relative_error(*map(gradients, models)) < 1e-4
+
+
+def test_under_no_sync_a_script_sees_its_groups_gradients():
+    run_ranks(2, _clipped_under_no_sync)
 
 
 def test_gradients_that_nothing_averaged_raise_at_any_step():
     run_ranks(2, _never_averaged)
+    run_ranks(2, _unaveraged_in_other_ways)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import trl.scripts.sft  # noqa: F401  imported here once, and not again in every forked rank
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
+from accelerate.utils import gather_object
 from hf_jobs import WRAPPERS, parallelism, update, use, weights
 from hf_loops import ROWS, Job, check, start
 from hf_losses import LOSSES
@@ -135,13 +136,18 @@ def _counts(sp):
     accelerator = Accelerator(cpu=True, parallelism_config=parallelism("ddp", sp))
     index = torch.tensor(accelerator.process_index + 1)
     with accelerator.split_between_processes([1, 2, 3]) as part:
-        shared = part
+        shared, collected = part, gather_object(part)
     if accelerator.state.process_index == 1:  # a trigger on any rank reaches all
         accelerator.set_trigger()
     return {
         "processes": (accelerator.num_processes, accelerator.parallelism_config.data_parallel_size),
         "gathered": (accelerator.gather(index).tolist(), accelerator.gather_for_metrics([index.item()])),
         "reduced": (accelerator.reduce(index).item(), accelerator.reduce(index.float(), "mean").item()),
+        "collected": collected,
+        "averaged": accelerator.reduce(torch.tensor(float(accelerator.state.process_index % 2)), "mean").item(),
+        "gradient": torch.autograd.grad(accelerator.reduce(x := torch.ones((), requires_grad=True), "mean"), x)[
+            0
+        ].item(),
         "own": (accelerator.process_index, shared, accelerator.check_trigger()),
     }, accelerator.is_main_process
 
@@ -149,6 +155,7 @@ def _counts(sp):
 def test_the_accelerator_counts_groups():
     (first, _), (second, _) = run_ranks(2, _counts, 1, init=False)
     assert first["processes"] == (2, 2) and first["gathered"] == ([1, 2], [1, 2]) and first["reduced"] == (3, 1.5)
+    assert (first["collected"], first["averaged"], first["gradient"]) == ([1, 2, 3], 0.5, 0.5)
     assert run_ranks(4, _counts, 2, init=False) == [(first, True), (first, False), (second, False), (second, False)]
 
 

@@ -144,7 +144,7 @@ def _when_rows_are_not_shared():
     dropping.model.layers[1].self_attn.attention_dropout = jittering.model.layers[0].mlp.jitter_noise = 0.1
     noisy.get_input_embeddings().neftune_noise_alpha = 5.0
     if dist.get_rank() == 1:
-        hooked.get_input_embeddings().register_forward_hook(lambda module, args, x: x + torch.randn(x.shape))
+        hooked.get_input_embeddings().register_forward_hook(lambda module, args, x: x + torch.randn_like(x))
     assert [count(model) for model in (dropping, noisy, hooked, jittering)] == [every] * 4
     assert count(dropping.eval()) == DISTINCT
 

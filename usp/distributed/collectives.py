@@ -30,6 +30,11 @@ def mean_in_backward(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _MeanInBackward.apply(x, group)
 
 
+def has_whole_gradient(node: Any) -> bool:
+    """Whether an autograd node is that of `mean_in_backward`, behind which every rank has the same gradients."""
+    return node.name() == f"{_MeanInBackward.__name__}Backward"
+
+
 def tie_gradients(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Makes backward reach both tensors if it reaches either, so that all ranks run the same collectives."""
     return _Tie.apply(a, b)

@@ -183,6 +183,29 @@ def _split_between_groups(stock: Hook, accelerator: Any, *args: Any, **kwargs: A
     return PartialState.split_between_processes(groups, *args, **kwargs)
 
 
+def current_processes() -> Any:
+    module = sys.modules.get("usp.hf.training.processes")
+    return module and module.Processes.current
+
+
+@hook("accelerate.state", "PartialState.split_between_processes")
+def _note_who_splits(stock: Hook, state: Any, *args: Any, **kwargs: Any) -> Any:
+    if processes := current_processes():
+        processes.has_split_work = isinstance(state, Overlay)
+    return stock(state, *args, **kwargs)
+
+
+@hook("accelerate.utils.operations", "_gpu_gather_object")
+def _gather_what_groups_split(stock: Hook, items: Any) -> Any:
+    """A script's `gather_object` has no accelerator to ask whether it means groups, so it follows the last split."""
+    if (processes := current_processes()) and processes.has_split_work and processes.group.rank():
+        from usp.hf.models.users_code import LIBRARIES
+
+        caller = sys._getframe(3).f_globals.get("__name__", "")  # above this: `patch._through` and `gather_object`
+        items = items if caller.partition(".")[0] in LIBRARIES else []
+    return stock(items)
+
+
 @hook(ACCELERATOR, "Accelerator.wait_for_everyone")
 def _meet_before_waiting(stock: Hook, accelerator: Any) -> None:
     if backend := sharding_backend(accelerator):

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from usp.hf.hooks import is_usp, sharding_backend
+from usp.hf.hooks import current_processes, is_usp, sharding_backend
 from usp.hf.patch import Hook, Overlay, hook, replaced
 
 
@@ -57,8 +57,7 @@ def _shard_frozen_model(stock: Hook, model: Any, accelerator: Any, *args: Any, *
 
 def _from_groups(method: str, stock: Hook, data: Any) -> Any:
     """For the gathers that TRL makes without an accelerator."""
-    module = sys.modules.get("usp.hf.training.processes")
-    processes = module and module.Processes.current
+    processes = current_processes()
     return getattr(processes, method)(data) if processes else stock(data)
 
 

@@ -70,6 +70,7 @@ class ShardedCall:
             )
         layout = layout_of(self.latent.counts, self.attention)
         if group := layout.process_group():
+            self.visible_gradients.end_forward(x)
             in_backward(x, lambda _: self.visible_gradients.average(group))
         return layout.unshard(x.narrow(dim, 0, layout.local_length), dim)
 

@@ -19,7 +19,6 @@ from usp.hf.diffusion.plan import Plan, PlanHooks, SplitArguments, argument_name
 from usp.hf.diffusion.processors import Processors, attention_modules
 from usp.hf.diffusion.specs import spec_of
 from usp.hf.diffusion.support import check_call, check_model, find_transformers
-from usp.hf.models import averaging
 from usp.hf.models.base_sharding import BaseSharding
 from usp.hf.models.hook_guard import HookGuard
 from usp.hf.outputs.tensor import ShardedTensor
@@ -45,7 +44,6 @@ def parallelize(
         sharding.use(attention, model, type(inner).__name__)
         attentions.append(attention)
     if attention.group and attention.size > 1:
-        averaging.check_at_each_step(model, attention.group)
         share_generators(attention.group, _device_of(attention.group), {})
     return attentions[0]
 
@@ -96,7 +94,7 @@ class Sharding(BaseSharding):
         call = self._sharded_call(attention, arguments)
         if (group := attention.group) and attention.size > 1:
             if torch.is_grad_enabled():
-                self.visible_gradients.begin_forward()
+                self.visible_gradients.begin_forward(group)
             check_same_inputs(arguments, group)
             share_generators(group, device := _device_of(group), {})
             self.scope.enter_context(numbers_of_this_rank(attention.rank, device))

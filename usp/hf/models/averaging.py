@@ -1,36 +1,39 @@
 """A rank's gradients of the weights cover its own tokens, until DDP, FSDP2 or ZeRO average them.
 
-This averages them sooner where a script would see them, and catches a step for which nothing has.
+This averages them sooner where a script would see them. `step_check` catches a step for which nothing has.
 """
 
-import zlib
-from functools import cache, partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from usp.distributed.collectives import mean_in_backward, sum_over_group
 from usp.distributed.groups import agreement_of
+from usp.hf.models import step_check
 from usp.hf.models.users_code import is_users
-
-_watched: WeakKeyDictionary[nn.Module, dist.ProcessGroup] = WeakKeyDictionary()
-_checked: set[int] = set()  # the weights that a step has compared since the last training pass, by id
 
 
 class VisibleGradients:
-    """Those that `torch.autograd.grad` returns, and those that a script's hooks on weights get."""
+    """Those that `torch.autograd.grad` returns, that a script's hooks on weights get, and that `no_sync` leaves."""
+
+    script_runs_between_batches: ClassVar[bool] = True  # of a step; it does not in Trainer's own loop
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.last_backward = model, -1
+        self.model, self.last_backward, self.passes, self.is_under_no_sync = model, -1, 0, False
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, group: dist.ProcessGroup) -> None:
         """Before each pass over shards that may have a backward."""
-        _checked.clear()
+        step_check.begin_pass(self.model, group)
+        ddp = DistributedDataParallel._active_ddp_module
+        self.is_under_no_sync = (
+            ddp is not None and not ddp.require_backward_grad_sync and self.script_runs_between_batches
+        )
+        self.passes += 1
         for weight in (x for module in self.model.modules() for x in module._parameters.values() if x is not None):
             if not isinstance(weight, nn.Parameter) and weight.requires_grad:
                 raise ValueError(
@@ -38,6 +41,10 @@ class VisibleGradients:
                     "torch.func.functional_call, so usp cannot see that its gradient is averaged: use FSDP2, copy "
                     "fast weights into the parameters, or call the model inside `with usp.hf.unsharded(model):`"
                 )
+
+    def end_forward(self, output: Tensor) -> None:
+        if self.passes.bit_count() == 1:  # at passes 1, 2, 4 and so on, since it walks the whole graph
+            step_check.note_trainable_tensors(self.model, output)
 
     def average(self, group: Any) -> None:
         """Hooks those weights for the backward pass that is under way. Collective."""
@@ -51,6 +58,17 @@ class VisibleGradients:
             handle = weights[i].register_hook(partial(_mean, group))
             _run_first(weights[i]._backward_hooks, handle.id)
             torch.autograd.Variable._execution_engine.queue_callback(handle.remove)
+        if self.is_under_no_sync and not returns_gradients:
+            torch.autograd.Variable._execution_engine.queue_callback(partial(_average_accumulated, weights, group))
+
+
+def _average_accumulated(weights: list[nn.Parameter], group: dist.ProcessGroup) -> None:
+    """`no_sync` puts off the average over groups, and a script may then clip or read its own group's gradients."""
+    own = [i for i, weight in enumerate(weights) if weight.grad is not None]
+    for i in agreement_of(group).agree({"weights under no_sync": len(weights)}, own, combine=_union):
+        grad = weights[i].grad
+        weights[i].grad = grad = torch.zeros_like(weights[i]) if grad is None else grad
+        dist.all_reduce(grad.detach().div_(group.size()), group=group)
 
 
 def _has_a_scripts_hook(weight: Tensor) -> bool:
@@ -87,47 +105,3 @@ def _gathered_with_mean_gradient(weight: DTensor, **options: Any) -> Tensor:
     for group in () if options else weight.device_mesh.get_all_groups():
         whole = mean_in_backward(whole, group)
     return whole
-
-
-def check_at_each_step(model: nn.Module, group: dist.ProcessGroup) -> None:
-    _watch_optimizers()
-    _watched[model] = group
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check)
-
-
-@torch.compiler.disable
-def _check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Every step, since a script may unfreeze a weight or leave DDP's wrapper at any of them."""
-    # FSDP2 and ZeRO hand an optimizer shards, which they have averaged.
-    weights = (weight for each in optimizer.param_groups for weight in each["params"])
-    stepped = {id(w): w for w in weights if type(w.grad) is Tensor and not w.grad.is_sparse and id(w) not in _checked}
-    _checked.update(stepped)  # an optimizer inside this one may have other weights on each rank
-    for model, group in list(_watched.items()) if stepped else ():
-        names = {id(weight): name for name, weight in model.named_parameters() if id(weight) in stepped}
-        # The others may have been used inside the model all the same, by a module or a processor of the script's.
-        grads: dict[str, Any] = {
-            names.get(key, f"stepped tensor {i}"): w.grad for i, (key, w) in enumerate(stepped.items())
-        }
-        if names and (name := _first_that_differs(grads, group)):
-            raise ValueError(
-                f"the gradient of {name} differs between the ranks of a sequence-parallel group, so nothing has "
-                "averaged it. Wrap the model in DDP or FSDP2, or prepare it for training; call the wrapper and not "
-                "the model inside it; register and unfreeze weights before wrapping; and under DDP, add the losses "
-                "of one forward pass up for one backward"
-            )
-
-
-def _first_that_differs(grads: dict[str, Tensor], group: dist.ProcessGroup) -> str | None:
-    """By their norms, for which it waits for the device once. Only a checksum travels, unless those differ."""
-    found = torch._foreach_norm(list(grads.values()))
-    norms = torch.stack([norm.to(found[0].device) for norm in found]).tolist()
-    agreement, place = agreement_of(group), {"the place in the script": "an optimizer step"}
-    if len(set(agreement.agree(place, zlib.crc32(repr(norms).encode())))) == 1:
-        return None
-    first, *others = agreement.agree(place, dict(zip(grads, norms, strict=True)))
-    differing = (name for name, norm in first.items() for x in others if abs(x.get(name, 0.0) - norm) > 1e-4 * norm)
-    return next(differing, None)

@@ -154,7 +154,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     shard, local_tensors = sharding.shard_batch_call or (_shard(backbone, batch), {})
     token_map = shard.token_map(sharding.ranks_of(shard.attention))
     if token_map.group and torch.is_grad_enabled():
-        sharding.visible_gradients.begin_forward()
+        sharding.visible_gradients.begin_forward(token_map.group)
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})
@@ -222,6 +222,7 @@ def _noise_of_whole_rows(embedding: Any, shard: Shard) -> Iterator[None]:
 @torch.compiler.disable
 def _finish(backbone: Any, output: Any, call: ForwardPass, token_map: TokenMap, kwargs: dict[str, Any]) -> Any:
     _check_pass(backbone, call, token_map)
+    backbone.usp_sharding.visible_gradients.end_forward(output[0])
     backbone.usp_sharding.log_kernel(call.shard.attention)
     return whole_outputs(backbone, output, call.shard, token_map, kwargs)
 

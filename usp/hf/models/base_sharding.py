@@ -8,6 +8,7 @@ from torch import nn
 from usp.attention import USPAttention
 from usp.hf.log import log
 from usp.hf.models.averaging import VisibleGradients
+from usp.hf.models.step_check import watch_optimizers
 
 
 class BaseSharding:
@@ -28,6 +29,8 @@ class BaseSharding:
     def use(self, attention: USPAttention, model: nn.Module, name: str) -> None:
         """`model` is the one whose gradients the job averages, and `name` that of the sharded part."""
         self.attention, self.visible_gradients.model = attention, model
+        if attention.size > 1:
+            watch_optimizers()
         source = "as given" if attention.plan is None else "from the planner"
         log(f"{name}: ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}, {source}")
 

@@ -59,7 +59,6 @@ def parallelize(
     if _drop_loaders_labels not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_drop_loaders_labels, with_kwargs=True, prepend=True)
     if attention.group and attention.size > 1:
-        averaging.check_at_each_step(model, attention.group)
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         share_generators(attention.group, device if "nccl" in attention.group.name() else torch.device("cpu"), {})
     return attentions[0]

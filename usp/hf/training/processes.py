@@ -26,6 +26,7 @@ class Processes:
         self.count, self.index = (number // self.group.size() for number in (dist.get_world_size(), dist.get_rank()))
         # One rank of each group: those that have this rank's place in theirs.
         self.across = mesh[data_parallel_axes]._flatten("dp").get_group() if self.count > 1 else None
+        self.has_split_work = False  # the script's last `split_between_processes` was the accelerator's
         Processes.current = self
 
     def gather(self, data: Any) -> Any:
@@ -36,7 +37,7 @@ class Processes:
             if self.across is None:
                 return x
             parts = x.new_empty(self.count, *x.shape)
-            dist.all_gather(list(parts), x, group=self.across)
+            dist.all_gather(list(parts), x.detach(), group=self.across)
             return parts.flatten(0, 1)
 
         return recursively_apply(gather_one, data, error_on_other_type=True)
@@ -45,10 +46,16 @@ class Processes:
         """As Accelerate's own does it, which applies `scale` on XLA alone."""
 
         def reduce_one(x: Tensor) -> Tensor:
-            x = self._of_first_rank(x)
+            own = gather(x)
+            x, own = self._of_first_rank(own), own.detach()
+            if x.is_floating_point() and not self.first_rank_is_alone:
+                # The group's mean, since a script may average gradients this way. Equal values stay as they are.
+                difference = torch.where(own == x, 0, own - x.detach()).contiguous()
+                dist.all_reduce(difference, group=self.group)
+                x.detach().add_(difference / self.group.size())
             if self.across is None:
                 return x
-            dist.all_reduce(x, dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM, self.across)
+            dist.all_reduce(x.detach(), dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM, self.across)
             return x / self.count if reduction == "mean" else x
 
         return recursively_apply(reduce_one, data, error_on_other_type=True)
@@ -88,8 +95,9 @@ class Processes:
             ) from None
 
     def _of_first_rank(self, x: Tensor) -> Tensor:
-        x = gather(x).detach().clone(memory_format=torch.contiguous_format)
+        """With its graph, which Accelerate's `reduce` keeps too, and its `gather` in one process."""
+        x = gather(x).clone(memory_format=torch.contiguous_format)
         if not self.first_rank_is_alone:
             self.meet("a gather or reduce of the accelerator")
-            dist.broadcast(x, group=self.group, group_src=0)
+            dist.broadcast(x.detach(), group=self.group, group_src=0)
         return x

@@ -6,11 +6,12 @@ the trainer's own arithmetic with ranks, and streams that end for one group befo
 
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
+from usp.hf.models.averaging import VisibleGradients
 from usp.hf.models.support import check_model, require_models
-from usp.hf.patch import Overlay, require
+from usp.hf.models.users_code import is_users
+from usp.hf.patch import Overlay, replaced, require
 from usp.hf.training.backend import Backend
 from usp.hf.training.trl_trainers import adapt_trl
 
@@ -38,6 +39,10 @@ def adapt(trainer: Any, backend: Backend) -> None:
     def prediction_step(*args: Any, **kwargs: Any) -> Any:
         backend.check_streams(ended=False)
         return among_groups(stock["prediction_step"], *args, **kwargs)
+
+    def training_step(*args: Any, **kwargs: Any) -> Any:
+        with replaced(VisibleGradients, script_runs_between_batches=is_users(type(trainer).training_step)):
+            return among_groups(stock["training_step"], *args, **kwargs)
 
     def get_batch_samples(epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         return stock["get_batch_samples"](_in_step(epoch_iterator, backend), *args, **kwargs)
@@ -71,7 +76,7 @@ def adapt(trainer: Any, backend: Backend) -> None:
         finally:
             trainer.args = before
 
-    trainer.training_step = partial(among_groups, stock["training_step"])
+    trainer.training_step = training_step
     trainer.get_sp_size = lambda: 1  # it stands for DeepSpeed's back end, whose ranks each read a batch
     trainer.evaluation_loop = evaluation_loop
     trainer._get_num_items_in_batch = count_labels
