@@ -152,9 +152,10 @@ def _when_rows_are_not_shared():
     assert count(make_model("gpt2"), padded(ROWS) | {"token_type_ids": types}) == every
 
     patched = make_model()
+    usp.hf.parallelize(patched, 1, 2)
     patched.model.layers[0].mlp.forward = lambda x: x * torch.rand(x.shape)
     with pytest.raises(ValueError, match="share_prefixes=False"):
-        count(patched)
+        patched(**padded(ROWS))
 
 
 def test_rows_are_not_shared_where_that_would_change_the_result_or_not_pay():

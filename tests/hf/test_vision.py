@@ -49,8 +49,8 @@ def _shared_among_ranks(model, batches, degrees):
     tower.forward = lambda *args, **kwargs: (
         pixels.append((args[0] if args else kwargs["pixel_values"]).detach()) or stock_tower(*args, **kwargs)
     )
-    tower.forward.__module__ = "transformers"  # or it would count as a script's, which gets all frames
     embedding.forward = lambda ids: tokens.append(ids.numel()) or stock_embedding(ids)
+    tower.forward.__module__ = embedding.forward.__module__ = "transformers"  # a script's own code is treated apart
     compare(model, *batches, reference=reference, **degrees)
     return [float(x.double().square().sum()) for x in pixels], tokens
 

@@ -8,7 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from usp.hf.model_config import layer_kinds
 from usp.hf.models import qwen4, recurrent, tested
-from usp.hf.models.users_code import is_users
+from usp.hf.models.users_code import is_patched, is_users
 
 
 class Families(set[str]):
@@ -37,7 +37,8 @@ def is_tested(model: Any) -> bool:
     config, backbone = model.config, backbone_of(model)
     text_type, declared = config.get_text_config().model_type, config.sub_configs.get("text_config")
     has_tested_text = text_type in FAMILIES or text_type == getattr(declared, "model_type", None)
-    is_stock = not any(is_users(type(module).forward) for module in (backbone, *backbone.get_decoder().modules()))
+    modules = backbone, *backbone.get_decoder().modules()
+    is_stock = not any(is_users(type(module).forward) or is_patched(module) for module in modules)
     is_remote = type(backbone).__module__.startswith("transformers_modules.")
     return is_added_by_script(model) or (
         config.model_type in FAMILIES and has_tested_text and is_stock and not is_remote

@@ -18,9 +18,13 @@ def is_users(function: Callable[..., Any]) -> bool:
 
 def has_users_forward(module: nn.Module) -> bool:
     """From a class or a patch. A quantized or fused kind of linear layer or norm still treats each token alone."""
-    if is_users(vars(module).get("forward", nn.Module.forward)):
-        return True
-    return is_users(type(module).forward) and not isinstance(module, (nn.Linear, nn.LayerNorm, nn.RMSNorm))
+    is_token_wise = isinstance(module, (nn.Linear, nn.LayerNorm, nn.RMSNorm))
+    return is_patched(module) or (is_users(type(module).forward) and not is_token_wise)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """On this instance, and not with a kernel from the Hub that its class asks for."""
+    return "forward" in vars(module) and is_users(module.forward) and not hasattr(module, "kernel_layer_name")
 
 
 def has_users_forward_hook(module: nn.Module) -> bool:
