@@ -100,10 +100,15 @@ def test_precomputed_reference_of_a_dataset_in_files(kind, wrapper, lora, tmp_pa
         folder = tmp_path / os.environ["WORLD_SIZE"]
         return {f"{name}_dataset": load_from_disk(folder / name) for name in ("train", "eval")}
 
+    def leave_the_reference(trainer):
+        """Or all first rewards are zero, and rounding decides `rewards/accuracies`."""
+        for weight in trainer.model.parameters():
+            weight.data.mul_(0.9 if weight.requires_grad else 1)
+
     for ranks in "24":
         dataset(kind, ROWS).save_to_disk(tmp_path / ranks / "train")
         dataset(kind, ROWS[:7]).save_to_disk(tmp_path / ranks / "eval")
-    check(Run(kind, wrapper, dp=2, arguments=PRECOMPUTED, keywords=keywords, lora=lora))
+    check(Run(kind, wrapper, dp=2, arguments=PRECOMPUTED, keywords=keywords, lora=lora, change=leave_the_reference))
 
 
 def as_on_a_gpu():
