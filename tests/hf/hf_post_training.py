@@ -8,7 +8,7 @@ import gc
 import os
 import tempfile
 from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from functools import cache
 
 import pytest
 import torch
@@ -199,7 +199,8 @@ def watch_embeddings():
     """Lists how many tokens this rank embeds in each call of any model."""
     counts, stock = [], torch.nn.Embedding.forward
     # Under torch's name, or usp would take it for a script's own layer, and run its comparison through it.
-    torch.nn.Embedding.forward = wraps(stock)(lambda module, ids: counts.append(ids.numel()) or stock(module, ids))
+    torch.nn.Embedding.forward = lambda module, ids: counts.append(ids.numel()) or stock(module, ids)
+    torch.nn.Embedding.forward.__module__ = "torch"
     return counts
 
 

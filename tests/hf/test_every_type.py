@@ -4,6 +4,7 @@ import copy
 import inspect
 import subprocess
 import sys
+from functools import wraps
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import usp
 from usp.cli import check, plan
 from usp.hf.models import comparison, tested
+from usp.hf.outputs.dispatch import gather
 
 QUICK = [("causal", "llama4_text"), ("causal", "gemma4_text"), ("image-text", "llava"), ("encoder", "modernbert")]
 TYPES = [(kind, name) for kind, (_, names) in KINDS.items() for name in names]
@@ -117,6 +119,25 @@ def test_a_tested_name_does_not_vouch_for_what_is_inside():
         usp.hf.parallelize(KINDS["image-text"][0].from_config(config))
     with pytest.raises(ValueError, match="each rank would skip other layers"):
         usp.hf.parallelize(make_model("opt", ffn_dim=8, layerdrop=0.3))
+
+
+@pytest.mark.parametrize("disguised", [False, True])
+def test_a_patch_after_parallelize_is_refused_until_it_has_been_compared(disguised):
+    model, batch = make_model(), {"input_ids": torch.arange(3, 23)[None]}
+    usp.hf.parallelize(model)
+    mlp, expected = model.model.layers[1].mlp, gather(model(**batch).logits)
+    stock = mlp.forward
+    disguise = wraps(stock) if disguised else lambda function: function
+    mlp.forward = disguise(lambda x: stock(x))
+    with pytest.raises(ValueError, match="forward of LlamaMLP after the model was prepared"):
+        model(**batch)
+    usp.hf.parallelize(model)
+    torch.testing.assert_close(gather(model(**batch).logits), expected)
+    mlp.forward = disguise(lambda x: convolution(x))
+    with pytest.raises(ValueError, match="after the model was prepared"):
+        model(**batch)
+    with pytest.raises(ValueError, match="differs from its stock self"):
+        usp.hf.parallelize(model)
 
 
 def test_an_unknown_mask_is_refused(monkeypatch):

@@ -137,6 +137,10 @@ def _counts(sp):
     index = torch.tensor(accelerator.process_index + 1)
     with accelerator.split_between_processes([1, 2, 3]) as part:
         shared, collected = part, gather_object(part)
+    assert gather_object([torch.tensor(shared)])[0].tolist() == [1, 2]
+    if sp > 1:
+        with pytest.raises(ValueError, match="this group's ranks have different ones"):
+            gather_object([accelerator.state.process_index])
     if accelerator.state.process_index == 1:  # a trigger on any rank reaches all
         accelerator.set_trigger()
     return {
@@ -145,6 +149,7 @@ def _counts(sp):
         "reduced": (accelerator.reduce(index).item(), accelerator.reduce(index.float(), "mean").item()),
         "collected": collected,
         "averaged": accelerator.reduce(torch.tensor(float(accelerator.state.process_index % 2)), "mean").item(),
+        "largest": accelerator.reduce(torch.tensor(float(accelerator.state.process_index % 2)), "max").item(),
         "gradient": torch.autograd.grad(accelerator.reduce(x := torch.ones((), requires_grad=True), "mean"), x)[
             0
         ].item(),
@@ -155,7 +160,7 @@ def _counts(sp):
 def test_the_accelerator_counts_groups():
     (first, _), (second, _) = run_ranks(2, _counts, 1, init=False)
     assert first["processes"] == (2, 2) and first["gathered"] == ([1, 2], [1, 2]) and first["reduced"] == (3, 1.5)
-    assert (first["collected"], first["averaged"], first["gradient"]) == ([1, 2, 3], 0.5, 0.5)
+    assert (first["collected"], first["averaged"], first["largest"], first["gradient"]) == ([1, 2, 3], 0.5, 1, 0.5)
     assert run_ranks(4, _counts, 2, init=False) == [(first, True), (first, False), (second, False), (second, False)]
 
 

@@ -154,6 +154,7 @@ def _when_rows_are_not_shared():
     patched = make_model()
     usp.hf.parallelize(patched, 1, 2)
     patched.model.layers[0].mlp.forward = lambda x: x * torch.rand(x.shape)
+    patched.model.layers[0].mlp.forward.__module__ = "peft"  # a script's own patch would be refused sooner
     with pytest.raises(ValueError, match="share_prefixes=False"):
         patched(**padded(ROWS))
 

@@ -15,6 +15,7 @@ def has_made_a_layout(attention: USPAttention) -> bool:
 
 def change_mesh(attention: USPAttention, plan: Plan) -> None:
     """Collective. Takes on the mesh of a plan for the same ranks, after which earlier layouts no longer fit."""
+    assert plan.grid.size == attention.size
     if attention.group:
         attention.agree(mesh=str(plan.grid))
         attention._use(split_group(attention.group, plan.grid), attention.kernel)

@@ -9,30 +9,27 @@ all that go on have the same call. A rank with any other call asks for a meeting
 gets wrong data. If the others went on, they stall without it, and a thread of theirs then tells it so.
 """
 
-import atexit
 import json
-import threading
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import groupby
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from usp.distributed.meter import waits
+from usp.distributed.stalls import watch_for_stalls
 from usp.profiling import phase
 
 Fields = dict[str, Any]
 Event = tuple[Any, ...] | None  # a call as history knows it: its options, or `IN_BACKWARD`, and more
 REMEMBERED_CALLS = 8192
 REMEMBERED_DOCUMENTS = 256
-STALL_SECONDS = 0.5
 MOST_RANKS = 1 << 24  # the counter of arrivals holds a second number above this
 
 IN_BACKWARD = "the call whose backward is next"
@@ -208,7 +205,7 @@ class Agreement:
                 if (waited := time.monotonic() - start) > self.timeout.total_seconds():
                     raise RuntimeError(f"Not all of the ranks {self.ranks} built USPAttention within {self.timeout}.")
                 time.sleep(min(0.1, waited / 4))
-        _watch_for_stalls(self)
+        watch_for_stalls(self)
 
     def _records(self, meeting: int) -> list[Any]:
         return sorted(json.loads(b"[%b]" % b",".join(self.store.get(f"{meeting}/records").splitlines())))
@@ -273,35 +270,3 @@ def _difference(rows: list[tuple[int, Fields]]) -> str:
                 other = rows[values.index(usual)][0]
                 return f"Ranks disagree on {name}: rank {rank} has {value} and rank {other} has {usual}. {remedy}"
     return "The ranks of this group make different calls."
-
-
-_watched: WeakSet[Agreement] = WeakSet()
-_watching = threading.Lock()
-_exiting = threading.Event()
-
-
-def _watch_for_stalls(agreement: Agreement) -> None:
-    with _watching:
-        _watched.add(agreement)
-    if not any(thread.name == __name__ for thread in threading.enumerate()):
-        threading.Thread(target=_report_stalls, name=__name__, daemon=True).start()
-        atexit.register(_stop_watching)
-
-
-def _report_stalls() -> None:
-    """Makes no request of the store while calls keep coming."""
-    before: dict[int, tuple[int, int]] = {}
-    while not _exiting.wait(STALL_SECONDS):
-        with _watching:
-            now = {id(agreement): agreement.progress for agreement in _watched}
-            for agreement in _watched:
-                if agreement.progress[1] and agreement.progress == before.get(id(agreement)):
-                    with suppress(RuntimeError):  # the store has gone, at the end of the job
-                        agreement.report_stall()
-        before, agreement = now, None  # type: ignore[assignment]
-
-
-def _stop_watching() -> None:
-    """Python would abort if it ended the thread inside a request."""
-    _exiting.set()
-    _watching.acquire(timeout=STALL_SECONDS)

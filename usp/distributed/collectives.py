@@ -30,7 +30,7 @@ def mean_in_backward(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _MeanInBackward.apply(x, group)
 
 
-def has_whole_gradient(node: Any) -> bool:
+def is_mean_in_backward(node: Any) -> bool:
     """Whether an autograd node is that of `mean_in_backward`, behind which every rank has the same gradients."""
     return node.name() == f"{_MeanInBackward.__name__}Backward"
 

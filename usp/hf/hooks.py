@@ -198,11 +198,11 @@ def _note_who_splits(stock: Hook, state: Any, *args: Any, **kwargs: Any) -> Any:
 @hook("accelerate.utils.operations", "_gpu_gather_object")
 def _gather_what_groups_split(stock: Hook, items: Any) -> Any:
     """A script's `gather_object` has no accelerator to ask whether it means groups, so it follows the last split."""
-    if (processes := current_processes()) and processes.has_split_work and processes.group.rank():
-        from usp.hf.models.users_code import LIBRARIES
+    if (processes := current_processes()) and processes.has_split_work:
+        from usp.hf.models.script_code import is_library
 
         caller = sys._getframe(3).f_globals.get("__name__", "")  # above this: `patch._through` and `gather_object`
-        items = items if caller.partition(".")[0] in LIBRARIES else []
+        items = items if is_library(caller) else processes.once_for_each_group(items)
     return stock(items)
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from usp.distributed.autograd_graph import first_order_only
 from usp.distributed.collectives import exchange_rows
-from usp.distributed.first_order import first_order_only
 from usp.kernels.copies import accumulation_dtype
 from usp.recurrent.runs import Runs
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only
 from usp.distributed.groups import transfer_group
 from usp.kernels.copies import triton_kernels
 from usp.layout.placement import even_ranges

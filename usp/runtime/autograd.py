@@ -6,7 +6,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only
 from usp.runtime.context import AttentionContext
 from usp.runtime.passes import SavedHeadGroups
 

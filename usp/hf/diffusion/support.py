@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 
 from usp.hf.diffusion.processors import attention_modules, has_scripts_plan
 from usp.hf.diffusion.specs import diffusers_classes, spec_of
+from usp.hf.models.script_code import has_script_forward, is_from_script
 from usp.hf.models.support import ADAPTERS
-from usp.hf.models.users_code import has_users_forward, is_users
 
 # The files in `diffusers.hooks` whose hooks treat each token alike, and decide nothing from a shard's values.
 HOOKS = ("group_offloading", "layerwise_casting", "pyramid_attention_broadcast", "taylorseer_cache")
@@ -66,7 +66,7 @@ def check_model(model: Any) -> None:
             f"{name} calls torch's scaled_dot_product_attention, which has been replaced by a function that would "
             "attend within one rank's tokens: leave it as it is, and choose usp's kernel with kernel="
         )
-    if not has_scripts_plan(model) and (place := _first_with_users_code(model)):
+    if not has_scripts_plan(model) and (place := _first_with_script_code(model)):
         raise ValueError(
             f"{place} runs code that is not diffusers' own, and would get one rank's tokens. If it treats each token "
             "alone, and attends only through dispatch_attention_fn, say so with "
@@ -77,7 +77,7 @@ def check_model(model: Any) -> None:
 def check_call(model: Any, own_hook: Any) -> None:
     """Raises for what would be wrong in this call on shards. `own_hook` is the pre-hook that splits the arguments."""
     hooks = list(model._forward_pre_hooks.values())
-    if any(map(is_users, hooks[hooks.index(own_hook) + 1 :])):
+    if any(map(is_from_script, hooks[hooks.index(own_hook) + 1 :])):
         raise ValueError(
             f"a pre-hook that was added to {type(model).__name__} after parallelize would get one rank's tokens: "
             "register it with prepend=True"
@@ -95,13 +95,15 @@ def check_call(model: Any, own_hook: Any) -> None:
             )
 
 
-def _first_with_users_code(model: Any) -> str | None:
+def _first_with_script_code(model: Any) -> str | None:
     """Apart from a script's own processors, which are watched as they run."""
     attending, home = attention_modules(model), diffusers_classes(model)[0].__module__
     processors = [module.processor for module in attending.values()]
     for kind in {type(each) for each in processors if type(each).__module__ == home}:
-        if is_users(kind.__call__) or is_users(getattr(sys.modules[home], "dispatch_attention_fn", nn.Module)):
+        if is_from_script(kind.__call__) or is_from_script(
+            getattr(sys.modules[home], "dispatch_attention_fn", nn.Module)
+        ):
             return kind.__name__
     watched = {part for each in processors if isinstance(each, nn.Module) for part in each.modules()}
-    found = (name for name, module in model.named_modules() if module not in watched and has_users_forward(module))
+    found = (name for name, module in model.named_modules() if module not in watched and has_script_forward(module))
     return next((name or f"The forward of {type(model).__name__}" for name in found), None)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only
 from usp.hf.memory.footprint import head_tile
 from usp.hf.memory.tiles import RecomputeState, TilePass, leaf
 from usp.hf.models.batch import IGNORE

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only
 from usp.hf.memory import host
 from usp.hf.memory.head_slices import SlicedAttention
 from usp.hf.memory.layer_results import LayerResults

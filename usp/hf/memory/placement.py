@@ -1,5 +1,6 @@
 """Decides, before a step, where each layer's attention output is kept, and which layers cannot run in tiles."""
 
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,16 +12,12 @@ from usp.distributed.groups import agreement_of
 from usp.hf.free_memory import free_device_bytes, free_host_bytes, ranks_on_this_machine
 from usp.hf.memory.footprint import GIB, USABLE, Footprint, KeptOn
 from usp.hf.memory.host import PinnedBytes
-from usp.hf.models.users_code import is_users
+from usp.hf.models.script_code import has_script_hook
 
 
 def hooked_layers(layers: list[nn.Module], attention: USPAttention) -> set[nn.Module]:
     """Those inside which a script has hooks on any rank of the group."""
-
-    def has_hooks(part: nn.Module) -> bool:
-        tables = part._forward_hooks, part._forward_pre_hooks, part._backward_hooks
-        return any(is_users(hook) for table in tables for hook in table.values())
-
+    has_hooks = partial(has_script_hook, in_backward_too=True)
     ranks = [[i for i, layer in enumerate(layers) if any(map(has_hooks, islice(layer.modules(), 1, None)))]]
     if attention.group and attention.size > 1:
         ranks = agreement_of(attention.group).agree({"reduce_memory": True}, ranks[0])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only, leaves_behind
 from usp.hf import randomness
 from usp.kernels.copies import accumulation_dtype
 
@@ -104,18 +104,13 @@ class TilePass:
 
 def _refuse_other_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor], name: str) -> None:
     """Only a tile's inputs and the module's parameters get their gradients."""
-    seen, waiting, ids = set(), [output.grad_fn for output in outputs], set(map(id, known))
-    while waiting:
-        node: Any = waiting.pop()
-        if node is None or node in seen:
-            continue
-        if hasattr(node, "variable") and id(node.variable) not in ids:
+    ids = set(map(id, known))
+    for tensor in leaves_behind(outputs):
+        if id(tensor) not in ids:
             raise ValueError(
-                f"{name} uses a trainable tensor of shape {list(node.variable.shape)} that is not one of its "
+                f"{name} uses a trainable tensor of shape {list(tensor.shape)} that is not one of its "
                 "parameters, and reduce_memory would give it no gradient: register it on the module that uses it"
             )
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
 
 
 def leaf(x: Tensor) -> Tensor:

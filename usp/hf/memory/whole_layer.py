@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from usp.distributed.first_order import first_order_only
+from usp.distributed.autograd_graph import first_order_only
 from usp.hf.memory import host
 from usp.hf.memory.layer_results import LayerResults
 from usp.hf.memory.step import TiledForward

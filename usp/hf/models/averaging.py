@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from usp.distributed.collectives import mean_in_backward, sum_over_group
 from usp.distributed.groups import agreement_of
 from usp.hf.models import step_check
-from usp.hf.models.users_code import is_users
+from usp.hf.models.script_code import is_from_script
 
 
 class VisibleGradients:
@@ -43,7 +43,8 @@ class VisibleGradients:
                 )
 
     def end_forward(self, output: Tensor) -> None:
-        if self.passes.bit_count() == 1:  # at passes 1, 2, 4 and so on, since it walks the whole graph
+        """It walks the whole graph, and so only at passes 1, 2, 4 and so on."""
+        if self.passes.bit_count() == 1 and output.requires_grad and self.model in step_check.trained_models:
             step_check.note_trainable_tensors(self.model, output)
 
     def average(self, group: Any) -> None:
@@ -73,7 +74,7 @@ def _average_accumulated(weights: list[nn.Parameter], group: dist.ProcessGroup) 
 
 def _has_a_scripts_hook(weight: Tensor) -> bool:
     tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
-    return any(is_users(hook) for table in tables if table for hook in table.values())
+    return any(is_from_script(hook) for table in tables if table for hook in table.values())
 
 
 def _union(indices: list[list[int]]) -> list[int]:

@@ -21,8 +21,9 @@ from usp.hf.models.hook_guard import HookGuard
 from usp.hf.models.layers import TokenMixing, decoder_layers, has_bidirectional_layers
 from usp.hf.models.rope import share_last_position
 from usp.hf.models.routing import by_keyword, replace_forward
+from usp.hf.models.script_code import script_forwards
 from usp.hf.models.shard_choice import choose_shard
-from usp.hf.models.support import backbone_of, require_models
+from usp.hf.models.support import backbone_of, is_added_by_script, require_models
 from usp.hf.models.whole_outputs import CACHE_NAMES, NO_CACHE, NoCache, whole_outputs
 from usp.hf.outputs.collectives import with_whole_gradient
 from usp.hf.outputs.dispatch import gather
@@ -185,6 +186,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
 
 def _shard(backbone: Any, batch: dict[str, Any]) -> Shard:
     sharding, family = backbone.usp_sharding, backbone.usp_sharding.family
+    _refuse_later_patches(backbone)
     media.check_media(backbone, backbone.config.model_type, batch)
     batch = {**batch, **_labels(sharding, batch)}
     if batch.get("position_ids") is None:
@@ -197,6 +199,17 @@ def _shard(backbone: Any, batch: dict[str, Any]) -> Shard:
     span_ids = family.span_ids and family.span_ids(batch)
     may_share = sharding.shares_prefixes and family.shares_prefixes and is_plain
     return choose_shard(backbone, batch, bool(may_share and (span_ids is None or span_ids.max() < 0)), is_bidirectional)
+
+
+def _refuse_later_patches(backbone: Any) -> None:
+    """A script's own code in the layers is compared with one process when the model is prepared, and only then."""
+    for module, _ in script_forwards(backbone) - getattr(backbone, "usp_compared", set()):
+        if not is_added_by_script(backbone):
+            raise ValueError(
+                f"the script brought in the forward of {type(module).__name__} after the model was prepared, so usp "
+                "has not checked that it is right on one rank's tokens: change the model before prepare or "
+                f"parallelize; or check it yourself, and call usp.hf.FAMILIES.add({backbone.config.model_type!r})"
+            )
 
 
 def _labels(sharding: Sharding, batch: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from usp.hf.models.attention import LOST_LAYOUT, NAME
 from usp.hf.models.backbone import shard_backbone
 from usp.hf.models.batch import Shard
 from usp.hf.models.masks import MaskDescription
+from usp.hf.models.script_code import script_forwards
 from usp.hf.models.shared_prefixes import random_settings
 from usp.hf.models.support import backbone_of, check_model, is_tested
 from usp.hf.outputs.dispatch import gather
@@ -47,9 +48,10 @@ DENSE_BELOW = 1 << 20  # elements
 def check_and_compare(entry: nn.Module, model: Any) -> None:
     """Raises if sharding the tokens could change what the model computes."""
     check_model(entry, model)
-    if not is_tested(model) and not hasattr(backbone := backbone_of(model), "usp_compared"):
+    backbone = backbone_of(model)
+    if not is_tested(model) and getattr(backbone, "usp_compared", None) != script_forwards(backbone):
         error = compare_with_stock(model)
-        backbone.usp_compared = True
+        backbone.usp_compared = script_forwards(backbone)
         log(f"{type(model).__name__} is not among the tested types, but matches its stock self to {error:.0e}")
 
 
@@ -87,7 +89,8 @@ def compare_with_stock(model: Any, device: torch.device | None = None) -> float:
                 f"and call usp.hf.FAMILIES.add({model.config.model_type!r})"
             ) from error
         try:
-            sharding = shard_backbone(twin)
+            sharding = getattr(twin, "usp_sharding", None) or shard_backbone(twin)
+            twin.usp_compared = script_forwards(twin)
             sharding.attention = _ShufflingAttention(group=ALONE)
             twin.config.get_text_config()._attn_implementation = NAME
             with _RefusingPositionsFromArange(

@@ -4,6 +4,7 @@ Hooks get their tensors as `LocalActivation`s. Looking at one works, and so does
 """
 
 from collections.abc import Callable, Collection
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from usp.attention import USPAttention
 from usp.distributed.collectives import mean_in_backward
 from usp.hf.models import token_axis
-from usp.hf.models.users_code import is_users
+from usp.hf.models.script_code import is_from_script
 
 REMEDY = "Read layers' outputs through output_hidden_states=True, which gives whole ones, or train without usp"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
@@ -24,7 +25,7 @@ class LocalActivation(Tensor):
 
     in_hook: ClassVar[list[USPAttention]] = []  # while a hook runs: its model's attention
     in_model: Tensor  # the plain tensor, on which every operation runs
-    outline: Tensor | None  # shows the token axis, if that is known
+    meta_tensor: Tensor | None  # shows the token axis, if that is known
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,8 +45,8 @@ class LocalActivation(Tensor):
                 raise ValueError(
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
-            outlines = iter(_follow_tokens(func, args, kwargs, result))
-            return tree_map_only(Tensor, lambda x: _marked(x, next(outlines, None)), result)
+            metas = iter(_follow_tokens(func, args, kwargs, result))
+            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None)), result)
 
 
 class GuardedHook:
@@ -60,7 +61,7 @@ class GuardedHook:
         if attention is None:
             return self.func(module, *args)
         is_whole = module in self.guard.whole
-        given = tree_map_only(Tensor, lambda x: _marked(x, None if is_whole else token_axis.first_outline(x)), args)
+        given = tree_map_only(Tensor, lambda x: _marked(x, None if is_whole else token_axis.first_meta_tensor(x)), args)
         LocalActivation.in_hook.append(attention)
         try:
             result = self.func(module, *given)
@@ -86,21 +87,21 @@ class HookGuard:
 
         The modules in `whole` run on all of their input if they have a hook, as a vision tower does.
         """
-        self.whole = whole
-        self.modules, self.attention = [module for module in backbone.modules() if module is not backbone], attention
+        self.backbone, self.attention, self.whole = backbone, attention, whole
 
     def guard_new_hooks(self) -> None:
-        for hooks in (hooks for m in self.modules for hooks in (m._forward_pre_hooks, m._forward_hooks) if hooks):
+        inside = islice(self.backbone.modules(), 1, None)
+        for hooks in (hooks for m in inside for hooks in (m._forward_pre_hooks, m._forward_hooks) if hooks):
             for key, hook in hooks.items():
-                if not isinstance(hook, GuardedHook) and is_users(hook):
+                if not isinstance(hook, GuardedHook) and is_from_script(hook):
                     hooks[key] = GuardedHook(hook, self)
 
 
-def _marked(x: Tensor, outline: Tensor | None) -> Tensor:
+def _marked(x: Tensor, meta_tensor: Tensor | None) -> Tensor:
     if type(x) is not Tensor or x.layout != torch.strided:
         return x
     marked = x.as_subclass(LocalActivation)
-    marked.in_model, marked.outline = x, outline
+    marked.in_model, marked.meta_tensor = x, meta_tensor
     return marked
 
 
@@ -120,10 +121,10 @@ def _take_edits(own: Any, copy: Any) -> None:
 
 
 def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
-    """Returns the results' outlines. A result that mixes tokens may be looked at, but not go back into the model."""
+    """Returns meta tensors for the results. One that mixes tokens may be looked at, but not go back into the model."""
     try:
         if not _any_mixes_tokens((args, kwargs)):
-            return token_axis.outlines_of(func, args, kwargs, result)
+            return token_axis.meta_results(func, args, kwargs, result)
     except token_axis.PicksTokens:
         raise ValueError(
             f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"

@@ -25,7 +25,7 @@ from usp.hf.models import tested
 from usp.hf.models.batch import PIXELS, Shard, tokens_of
 from usp.hf.models.frames import Frames
 from usp.hf.models.routing import replace_forward
-from usp.hf.models.users_code import has_users_forward, has_users_forward_hook
+from usp.hf.models.script_code import has_script_forward, has_script_hook
 from usp.hf.outputs.collectives import move
 from usp.hf.outputs.token_map import TokenMap, to_device
 
@@ -218,9 +218,7 @@ def tower_modules(backbone: Any) -> list[nn.Module]:
 def _may_look_across_frames(backbone: Any, group: dist.ProcessGroup) -> bool:
     """A script's own module or hook may, on any rank, as temporal attention does. Collective."""
     may = any(
-        has_users_forward(module)
-        or has_users_forward_hook(module)
-        or (isinstance(module, _BatchNorm) and module.training)
+        has_script_forward(module) or has_script_hook(module) or (isinstance(module, _BatchNorm) and module.training)
         for module in tower_modules(backbone)
     )
     return agreement_of(group).agree({"the place": "in the vision tower"}, may, combine=any)

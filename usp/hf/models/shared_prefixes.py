@@ -1,6 +1,6 @@
 """Rows that begin with the same tokens pass the layers with that prefix once. Outputs still have every position."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from usp.distributed.groups import agreement_of
 from usp.hf.models import qwen4
 from usp.hf.models.batch import ROW_KEYS, Shard, explaining_different_batches
 from usp.hf.models.prefix_tree import PrefixTree, any_begin_alike, prefix_tree
-from usp.hf.models.users_code import is_users
+from usp.hf.models.script_code import has_script_hook
 from usp.hf.outputs.collectives import move
 from usp.hf.outputs.token_map import PADDING, TokenMap, to_device
 
@@ -96,8 +96,7 @@ def may_be_random(module: nn.Module) -> bool:
     """Each copy of a prefix would get its own dropout or noise. A script's hook may add some, too."""
     if not module.training:
         return False
-    hooks: list[Callable[..., Any]] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    if any(map(is_users, hooks)) or random_settings(module):
+    if has_script_hook(module) or random_settings(module):
         return True
     return hasattr(module, "module_dropout") or hasattr(module, "layerdrop")  # these draw a number even where it is 0
 

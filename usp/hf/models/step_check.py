@@ -5,6 +5,7 @@ It is every step, since a script may unfreeze a weight or leave DDP's wrapper at
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,29 +19,33 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from usp.distributed.collectives import has_whole_gradient
+from usp.distributed.autograd_graph import leaves_behind
+from usp.distributed.collectives import is_mean_in_backward
 from usp.distributed.groups import agreement_of
 
-_models: WeakKeyDictionary[nn.Module, dist.ProcessGroup] = WeakKeyDictionary()  # that have trained on shards
-_used_by: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # the trainable tensors that a model's layers used
+
+@dataclass
+class _Trained:
+    """What is known of a model that has trained on shards."""
+
+    group: dist.ProcessGroup
+    used: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # the trainable tensors that its layers used
+
+
+trained_models: WeakKeyDictionary[nn.Module, _Trained] = WeakKeyDictionary()
 _checked: set[int] = set()  # the weights that have been compared since the last training pass, by id
 
 
 def begin_pass(model: nn.Module, group: dist.ProcessGroup) -> None:
-    _models[model] = group
+    trained_models.setdefault(model, _Trained(group)).group = group
     _checked.clear()
 
 
 def note_trainable_tensors(model: nn.Module, output: Tensor) -> None:
     """Those behind a shard. A patched `forward` or an attention processor may bring in some that no model holds."""
-    used, seen, waiting = _used_by.setdefault(model, WeakIdKeyDictionary()), set(), list[Any]([output.grad_fn])
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen or has_whole_gradient(node):
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            used[node.variable] = True
-        waiting += [following for following, _ in node.next_functions]
+    trained_models[model].used.update(
+        (tensor, True) for tensor in leaves_behind([output], stops_at=is_mean_in_backward)
+    )
 
 
 @cache
@@ -68,9 +73,9 @@ def _check(optimizer: Optimizer) -> None:
     weights = (weight for each in optimizer.param_groups for weight in each["params"])
     stepped = {id(weight): weight for weight in weights if weight.grad is not None and id(weight) not in _checked}
     _checked.update(stepped)  # an optimizer inside this one may have other weights on each rank
-    for model, group in list(_models.items()):
-        grads = dict(_gradients(model, group, stepped)) if stepped else {}
-        if grads and (name := _first_that_differs(grads, group)):
+    for model, trained in list(trained_models.items()):
+        grads = dict(_gradients(model, trained, stepped))
+        if grads and (name := _first_that_differs(grads, trained.group)):
             raise ValueError(
                 f"the gradient of {name} differs between the ranks of a sequence-parallel group, so nothing has "
                 "averaged it. Put the weight in a model that DDP or FSDP2 averages over all ranks, unfrozen and not "
@@ -89,13 +94,14 @@ def _spans(mesh: DeviceMesh, group: dist.ProcessGroup) -> bool:
     return set(dist.get_process_group_ranks(group)) <= set(mesh.mesh.flatten().tolist())
 
 
-def _gradients(model: nn.Module, group: dist.ProcessGroup, stepped: dict[int, Any]) -> Iterator[tuple[str, Tensor]]:
+def _gradients(model: nn.Module, trained: _Trained, stepped: dict[int, Any]) -> Iterator[tuple[str, Tensor]]:
     """ZeRO's flat shards are neither the model's weights nor used by it."""
-    names = {id(weight): name for name, weight in model.named_parameters()}
-    for number, (key, weight) in enumerate(stepped.items()):
-        if (key in names or weight in _used_by.get(model, ())) and not _is_split_over(weight, group):
+    whole = [(number, x) for number, x in enumerate(stepped.values()) if not _is_split_over(x, trained.group)]
+    names = {id(weight): name for name, weight in model.named_parameters()} if whole else {}
+    for number, weight in whole:
+        if id(weight) in names or weight in trained.used:
             grad = weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad
-            name = names.get(key, f"the optimizer's tensor {number}, which a layer uses,")
+            name = names.get(id(weight), f"the optimizer's tensor {number}, which a layer uses,")
             yield name, grad.coalesce().values() if grad.is_sparse else grad
 
 

@@ -8,7 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from usp.hf.model_config import layer_kinds
 from usp.hf.models import qwen4, recurrent, tested
-from usp.hf.models.users_code import is_patched, is_users
+from usp.hf.models.script_code import is_from_script, is_patched
 
 
 class Families(set[str]):
@@ -38,7 +38,7 @@ def is_tested(model: Any) -> bool:
     text_type, declared = config.get_text_config().model_type, config.sub_configs.get("text_config")
     has_tested_text = text_type in FAMILIES or text_type == getattr(declared, "model_type", None)
     modules = backbone, *backbone.get_decoder().modules()
-    is_stock = not any(is_users(type(module).forward) or is_patched(module) for module in modules)
+    is_stock = not any(is_from_script(type(module).forward) or is_patched(module) for module in modules)
     is_remote = type(backbone).__module__.startswith("transformers_modules.")
     return is_added_by_script(model) or (
         config.model_type in FAMILIES and has_tested_text and is_stock and not is_remote

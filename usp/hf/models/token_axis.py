@@ -1,7 +1,7 @@
 """Follows the token axis through what a hook computes, to tell whether it treats each token alike.
 
 An axis cannot be told by its size, since a rank may have as many tokens as the model has features. So each operation is
-repeated on outlines: tensors with no data, whose token axis has a size that no other axis has.
+repeated on meta tensors, which hold no data, and whose token axis has a size that no other axis has.
 """
 
 from collections.abc import Callable
@@ -32,26 +32,26 @@ class MixesTokens(Exception):
     """A token's result depends on other tokens, or on its place among them."""
 
 
-def first_outline(x: Tensor) -> Tensor | None:
+def first_meta_tensor(x: Tensor) -> Tensor | None:
     """Of a tensor that a hook is given. Hidden states are `[rows, tokens, features]`."""
-    return _blank(x, (len(x), TOKENS, x.shape[2])) if x.ndim == 3 else None
+    return _meta_like(x, (len(x), TOKENS, x.shape[2])) if x.ndim == 3 else None
 
 
-def outlines_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
-    """One for each tensor in `result`, or none if they are not known. Operands have theirs as `outline`."""
+def meta_results(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
+    """One for each tensor in `result`, or none if they are not known. Operands have theirs as `meta_tensor`."""
     name = getattr(func, "__name__", "")
     name = name if name.startswith("__") else name.removesuffix("_")
     if name in ("__setitem__", "index_put"):  # only the place counts
         func, name, args, kwargs, result = Tensor.__getitem__, "__getitem__", args[:2], {}, args[0]
     operands, results = _tensors((args, kwargs)), _tensors(result)
-    if not results or name.startswith("new_") or all(getattr(x, "outline", None) is None for x in operands):
+    if not results or name.startswith("new_") or all(getattr(x, "meta_tensor", None) is None for x in operands):
         return []
     if name in _RESHAPING or (name in _MOVING and len(results) == 1):
-        if (outline := getattr(operands[0], "outline", None)) is None:
+        if (meta_tensor := getattr(operands[0], "meta_tensor", None)) is None:
             return []
-        if name in _MOVING or (outline := _reshaped(outline, operands[0], results[0])) is not None:
-            return [_blank(results[0], outline.shape)]
-    args, kwargs = tree_map_only(Tensor, _outline_or_blank, (args, kwargs))
+        if name in _MOVING or (meta_tensor := _reshaped(meta_tensor, operands[0], results[0])) is not None:
+            return [_meta_like(results[0], meta_tensor.shape)]
+    args, kwargs = tree_map_only(Tensor, _as_meta_tensor, (args, kwargs))
     kwargs.pop("device", None)
     refusal = PicksTokens if name in _PICKING else MixesTokens
     if name in _ALONG_AN_AXIS and _is_along_tokens(name, args, kwargs):
@@ -61,7 +61,7 @@ def outlines_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], res
             found = _tensors(func(*args, **kwargs))
     except Exception:
         # It needs data or the real number of tokens, as does an operand that was made with an entry for each position.
-        if name not in _RESHAPING and any(x.ndim and not hasattr(x, "outline") for x in operands):
+        if name not in _RESHAPING and any(x.ndim and not hasattr(x, "meta_tensor") for x in operands):
             raise refusal from None
         return []
     if any(len(_token_axes(x)) != 1 for x in found):
@@ -69,16 +69,16 @@ def outlines_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], res
     return list(found)
 
 
-def _token_axes(outline: Tensor) -> list[int]:
-    return [axis for axis, size in enumerate(outline.shape) if size and size % TOKENS == 0]
+def _token_axes(meta_tensor: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(meta_tensor.shape) if size and size % TOKENS == 0]
 
 
-def _reshaped(outline: Tensor, before: Tensor, after: Tensor) -> Tensor | None:
-    """The new outline, if the token axis is still one of its own. The arguments may name its real size."""
-    (axis,) = _token_axes(outline)
+def _reshaped(meta_tensor: Tensor, before: Tensor, after: Tensor) -> Tensor | None:
+    """The new meta tensor, if the token axis is still one of its own. The arguments may name its real size."""
+    (axis,) = _token_axes(meta_tensor)
     for new, size in enumerate(after.shape):
         if (size, after.shape[:new].numel()) == (before.shape[axis], before.shape[:axis].numel()):
-            return _blank(after, (*after.shape[:new], TOKENS, *after.shape[new + 1 :]))
+            return _meta_like(after, (*after.shape[:new], TOKENS, *after.shape[new + 1 :]))
     return None
 
 
@@ -89,12 +89,12 @@ def _is_along_tokens(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return any(axis % x.ndim in _token_axes(x) for axis in axes)
 
 
-def _outline_or_blank(x: Tensor) -> Tensor:
-    outline = getattr(x, "outline", None)
-    return _blank(x, x.shape if outline is None else outline.shape)
+def _as_meta_tensor(x: Tensor) -> Tensor:
+    meta_tensor = getattr(x, "meta_tensor", None)
+    return _meta_like(x, x.shape if meta_tensor is None else meta_tensor.shape)
 
 
-def _blank(x: Tensor, shape: Any) -> Tensor:
+def _meta_like(x: Tensor, shape: Any) -> Tensor:
     """Autocast does not reach these, so they have one floating-point dtype."""
     return torch.empty(shape, dtype=torch.float32 if x.is_floating_point() else x.dtype, device="meta")
 

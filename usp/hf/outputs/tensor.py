@@ -14,6 +14,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from usp.distributed.autograd_graph import refuse_create_graph
 from usp.hf.outputs import collectives
 from usp.hf.outputs.rows import TokenRows
 
@@ -159,8 +160,7 @@ def _rows_of_gradient(grad: Tensor | None, like: TokenRows) -> Tensor | None:
     """Takes the gradient of a whole tensor from autograd, from a hook or from a custom function."""
     if grad is None:
         return None
-    if torch.is_grad_enabled():
-        raise ValueError("create_graph=True does not work through a sharded output: use usp.hf.unsharded for that pass")
+    refuse_create_graph()
     token_map, name = like.token_map, "a hook or a custom autograd function"
     token_map.sharing.begin_backward()  # each gradient passes here on its way into the model whose output this is
     with torch._C.DisableTorchFunctionSubclass():

@@ -1,5 +1,7 @@
 """To a script, each sequence-parallel group is one process. The value of a group is that of its first rank."""
 
+import pickle
+import zlib
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.distributed.groups import agreement_of
+from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.dispatch import gather
 from usp.hf.outputs.tensor import ShardedTensor
 
@@ -48,7 +51,9 @@ class Processes:
         def reduce_one(x: Tensor) -> Tensor:
             own = gather(x)
             x, own = self._of_first_rank(own), own.detach()
-            if x.is_floating_point() and not self.first_rank_is_alone:
+            if reduction == "max" and not self.first_rank_is_alone:
+                dist.all_reduce(x.detach().copy_(own), dist.ReduceOp.MAX, self.group)
+            elif x.is_floating_point() and not self.first_rank_is_alone:
                 # The group's mean, since a script may average gradients this way. Equal values stay as they are.
                 difference = torch.where(own == x, 0, own - x.detach()).contiguous()
                 dist.all_reduce(difference, group=self.group)
@@ -81,6 +86,21 @@ class Processes:
         if self.across is not None:
             dist.all_gather_object(lists, items, group=self.across)
         return [item for each in lists for item in each]
+
+    def once_for_each_group(self, items: Any) -> Any:
+        """`items` on a group's first rank, and none on the others, which must have the same."""
+        if self.first_rank_is_alone:
+            return items
+        comparable = tree_map_only(Tensor, lambda x: fingerprint(gather(x)), items)
+        place = {"the place in the script": "gather_object"}
+        if len(set(agreement_of(self.group).agree(place, zlib.crc32(pickle.dumps(comparable))))) > 1:
+            raise ValueError(
+                "gather_object takes one value from each sequence-parallel group, since the script split its work with "
+                "accelerator.split_between_processes, but this group's ranks have different ones. To take its first "
+                "rank's, call accelerator.gather_for_metrics(items, use_gather_object=True); to take every rank's, "
+                "torch.distributed.all_gather_object"
+            )
+        return [] if self.group.rank() else items
 
     def meet(self, place: str) -> None:
         """Before a wait for other ranks. One that is reading an output alone learns here that these are not."""

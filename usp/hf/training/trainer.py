@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from usp.hf.models.averaging import VisibleGradients
+from usp.hf.models.script_code import is_from_script
 from usp.hf.models.support import check_model, require_models
-from usp.hf.models.users_code import is_users
 from usp.hf.patch import Overlay, replaced, require
 from usp.hf.training.backend import Backend
 from usp.hf.training.trl_trainers import adapt_trl
@@ -41,7 +41,7 @@ def adapt(trainer: Any, backend: Backend) -> None:
         return among_groups(stock["prediction_step"], *args, **kwargs)
 
     def training_step(*args: Any, **kwargs: Any) -> Any:
-        with replaced(VisibleGradients, script_runs_between_batches=is_users(type(trainer).training_step)):
+        with replaced(VisibleGradients, script_runs_between_batches=is_from_script(type(trainer).training_step)):
             return among_groups(stock["training_step"], *args, **kwargs)
 
     def get_batch_samples(epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
