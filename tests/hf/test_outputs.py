@@ -264,6 +264,30 @@ def test_a_hook_may_change_each_token_alike_but_not_by_its_position_or_by_others
     run_ranks(2, _hooks_that_change_tokens)
 
 
+def _hooks_on_heads_and_routers():
+    def loss(family, place, change, sharded=True):
+        model = make_model(family)
+        if sharded:
+            usp.hf.parallelize(model, 1, 2)
+        model.model.layers[0].get_submodule(place).register_forward_hook(lambda _, args, out: change(out))
+        return model(**PADDED).loss
+
+    def router(axis):
+        return lambda out: (out[0], out[1] / out[1].mean(axis, keepdim=True), out[2])
+
+    def heads(axis):
+        return lambda out: out - out.mean(axis, keepdim=True)
+
+    for family, place, change, tokens in ("mixtral", "mlp.gate", router, 0), ("qwen3", "self_attn.q_norm", heads, 1):
+        torch.testing.assert_close(loss(family, place, change(-1)), loss(family, place, change(-1), sharded=False))
+        with pytest.raises(ValueError, match="by other tokens"):
+            loss(family, place, change(tokens))
+
+
+def test_hooks_are_guarded_on_tensors_of_two_and_four_axes():
+    run_ranks(2, _hooks_on_heads_and_routers)
+
+
 def _hooks_with_side_effects():
     def double(_, args, kwargs):
         kwargs["hidden_states"] = 2 * kwargs["hidden_states"]

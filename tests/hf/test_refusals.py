@@ -10,7 +10,7 @@ from hf_trainers import ROWS
 from peft import PromptTuningConfig, get_peft_model
 from ranks import run_ranks
 from torch.utils.data import DataLoader
-from transformers import AutoModelForSequenceClassification, DynamicCache
+from transformers import AutoModelForSequenceClassification, BertConfig, BertModel, DynamicCache
 
 import usp
 
@@ -30,6 +30,8 @@ def _models():
     model = make_model()
     model.model.layers[0].mlp.mixer = torch.nn.Conv1d(2, 2, 3)
     refused("Conv1d", parallelize, model)
+    bert = BertConfig(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, chunk_size_feed_forward=4)
+    refused("chunk_size_feed_forward", parallelize, BertModel(bert))
 
     def forward(model, **more):
         parallelize(model)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 import hf_loops
@@ -70,6 +71,14 @@ def test_a_group_encodes_each_frame_once_and_embeds_each_token_once(family):
     for part, totals in enumerate(whole):
         shares = np.array([result[part] for result in results])
         assert shares.sum(0) == pytest.approx(totals) and (shares.max(0) < 0.4 * np.array(totals)).all()
+
+
+def test_mistral_3_when_a_ranks_only_image_is_one_token():
+    model = vision_model("mistral3")
+    side, token = model.config.vision_config.patch_size * model.config.spatial_merge_size, model.config.image_token_id
+    batch = padded([[5, 6, token, 7, 8, token, 9, 10]])
+    batch |= {"pixel_values": torch.randn(2, 3, side, side), "image_sizes": torch.tensor([[side, side]] * 2)}
+    run_ranks(2, partial(compare, ring_degree=2), model, batch)
 
 
 def images_and_video(model):

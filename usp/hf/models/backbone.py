@@ -179,7 +179,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if token_map.group:
         scope.enter_context(numbers_of_this_rank(token_map.rank, device))
         scope.enter_context(_noise_of_whole_rows(backbone.get_input_embeddings(), shard))
-    sharding.hook_guard.guard_new_hooks()
+    sharding.hook_guard.guard_new_hooks(shard.width)
     sharding.last_call_had_shards = bool(local_tensors)
     return {**local, "use_cache": False, "return_dict": True, "usp_call": call}, token_map, scope
 

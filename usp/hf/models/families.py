@@ -84,7 +84,8 @@ _GEMMA4 = Family(
 _QWEN_VL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 _FAMILIES = {
     **dict.fromkeys(_QWEN_VL, Family({"image": frames.on_grids, "video": frames.on_grids})),
-    **dict.fromkeys(("aya_vision", "cohere2_vision", "internvl", "llava", "mistral3"), Family(_BY_IMAGE)),
+    **dict.fromkeys(("aya_vision", "cohere2_vision", "internvl", "llava"), Family(_BY_IMAGE)),
+    "mistral3": Family({"image": frames.mistral3_images}),
     **dict.fromkeys(("idefics2", "idefics3", "smolvlm"), Family({"image": frames.tiles_of_rows})),
     "llava_onevision": Family({"image": frames.onevision_images, "video": frames.onevision_video}),
     "gemma3": Family(_BY_IMAGE, span_ids=partial(_runs_of, "token_type_ids", (1,))),

@@ -27,6 +27,16 @@ def along_first_axis(backbone: Any, encoder: Encoder, arguments: dict[str, Any])
     return Frames(costs, lambda start, stop: encoder(**arguments | {key: arguments[key][start:stop] for key in names}))
 
 
+def mistral3_images(backbone: Any, encoder: Encoder, arguments: dict[str, Any]) -> Frames:
+    """Mistral 3 squeezes the first axis of its projector's `[tokens, features]`, and a rank may have just one token."""
+
+    def encode(**cut: Any) -> Any:
+        with backbone.multi_modal_projector.register_forward_hook(lambda module, args, features: features[None]):
+            return encoder(**cut)
+
+    return along_first_axis(backbone, encode, arguments)
+
+
 def on_grids(backbone: Any, encoder: Encoder, arguments: dict[str, Any]) -> Frames:
     """For Qwen's `[patches, features]`, beside a grid of (time, height, width) for each image or video."""
     pixels, grid = ("pixel_values", "image_grid_thw")

@@ -60,8 +60,7 @@ class GuardedHook:
         attention = self.guard.attention()
         if attention is None:
             return self.func(module, *args)
-        is_whole = module in self.guard.whole
-        given = tree_map_only(Tensor, lambda x: _marked(x, None if is_whole else token_axis.first_meta_tensor(x)), args)
+        given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x)), args)
         LocalActivation.in_hook.append(attention)
         try:
             result = self.func(module, *given)
@@ -88,8 +87,14 @@ class HookGuard:
         The modules in `whole` run on all of their input if they have a hook, as a vision tower does.
         """
         self.backbone, self.attention, self.whole = backbone, attention, whole
+        self.tokens: int | None = None
 
-    def guard_new_hooks(self) -> None:
+    def meta_tensor(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        return None if module in self.whole else token_axis.first_meta_tensor(x, self.tokens)
+
+    def guard_new_hooks(self, tokens: int | None = None) -> None:
+        """Before a pass in which this rank has so many `tokens`, if one number holds for all layers."""
+        self.tokens = tokens
         inside = islice(self.backbone.modules(), 1, None)
         for hooks in (hooks for m in inside for hooks in (m._forward_pre_hooks, m._forward_hooks) if hooks):
             for key, hook in hooks.items():

@@ -106,6 +106,8 @@ def check_model(entry: Any, model: Any) -> None:
     for setting, value in vars(model.config.get_text_config()).items():
         if setting.endswith("layerdrop") and value:
             raise ValueError(f"with {setting}={value}, each rank would skip other layers: set it to 0")
+    if any(vars(module).get("chunk_size_feed_forward") for module in decoder.modules()):
+        raise ValueError("chunk_size_feed_forward has to divide the length, and ranks' lengths vary: set it to 0")
     for adapter in entry.peft_config.values() if _is_peft(entry) else ():
         options = [option for option in ("alora_invocation_tokens", "velora_config") if getattr(adapter, option, None)]
         if options or adapter.peft_type not in ADAPTERS:

@@ -32,9 +32,16 @@ class MixesTokens(Exception):
     """A token's result depends on other tokens, or on its place among them."""
 
 
-def first_meta_tensor(x: Tensor) -> Tensor | None:
-    """Of a tensor that a hook is given. Hidden states are `[rows, tokens, features]`."""
-    return _meta_like(x, (len(x), TOKENS, x.shape[2])) if x.ndim == 3 else None
+def first_meta_tensor(x: Tensor, tokens: int | None) -> Tensor | None:
+    """Of a tensor that a hook is given, on a rank with so many `tokens`.
+
+    Hidden states are `[rows, tokens, features]`, a router's `[tokens, experts]` and ids `[1, tokens]`. With four
+    axes, the heads come before or after the tokens.
+    """
+    are_ids = x.shape[:1] == (1,) and not x.is_floating_point()
+    possible = {2: [1 if are_ids else 0], 4: [1, 2]}.get(x.ndim, [])
+    axes = [1] if x.ndim == 3 else [axis for axis in possible if x.shape[axis] == tokens]
+    return _meta_like(x, (*x.shape[: axes[0]], TOKENS, *x.shape[axes[0] + 1 :])) if len(axes) == 1 else None
 
 
 def meta_results(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
