@@ -1,8 +1,11 @@
 """A plain Accelerate loop, against the same steps in one process with neither usp nor Accelerate."""
 
+import copy
 import logging
 import os
 import random
+from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
 import datasets
@@ -16,8 +19,13 @@ from hf_jobs import WRAPPERS, parallelism, use, world_mean, zero_config
 from hf_loops import ROWS, Job, check, one_process, start, train
 from hf_models import gradients, make_model, padded, relative_error
 from ranks import run_ranks
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import seed_worker
+
+import usp
+from usp.distributed import lone_failure
+from usp.distributed.lone_failure import FailedAlone
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -175,6 +183,82 @@ def test_streams_are_dealt_out_evenly_whatever_their_files_and_seeds():
     assert first == second and third == fourth
     assert (first[0], third[0]) == (ROWS[::2], ROWS[1::2])
     assert sorted(first[1] + third[1]) == sorted(ROWS)
+
+
+class _Numbers(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(torch.arange(self.count))
+
+
+def _last_rounds(sp, dp):
+    accelerator = start(Job(sp=sp, dp=dp))
+    loaders = [DataLoader(_Numbers(count), 3) for count in (2, 6, 7, 8, 9, 11)]
+    loaders += [DataLoader(_Numbers(7), 3, num_workers=1), DataLoader(_Numbers(8), 3, drop_last=True)]
+    return [
+        [
+            (x.tolist(), accelerator.gather_for_metrics(x.repeat(1 + (dp == 1))).tolist())
+            for x in accelerator.prepare(each)
+        ]
+        for each in loaders
+    ]
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_a_streams_last_round_is_that_of_sp_size_one(dp):
+    expected = run_ranks(dp, _last_rounds, 1, dp, init=False)
+    assert run_ranks(2 * dp, _last_rounds, 2, dp, init=False)[::2] == expected
+
+
+def _skipping_bad_batches():
+    accelerator = start(Job())
+    model, good = accelerator.prepare(make_model()), padded(ROWS[:2])
+    with pytest.raises(TypeError):  # on all ranks, so the loop may go on
+        model(**good, logits_to_keep="all")
+    accelerator.backward(model(**good).loss)
+    bad = good | {"input_ids": good["input_ids"].index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(10**6))}
+    lone_failure.PATIENCE = timedelta(seconds=2)
+    with pytest.raises(FailedAlone) as raised, suppress(Exception):
+        model(**bad)
+    return str(raised.value)
+
+
+def test_an_exception_on_one_rank_passes_a_loop_that_skips_bad_batches():
+    assert sum("raised IndexError" in message for message in run_ranks(2, _skipping_bad_batches, init=False)) == 1
+
+
+def _generating_alone_under_fsdp():
+    model, prompt = make_model(), torch.tensor([[5, 6, 7]])
+    expected = model.generate(prompt, max_new_tokens=3)
+    accelerator = start(Job())
+    usp.hf.parallelize(model, mesh=accelerator.torch_device_mesh["sp"])
+    for part in model.model.layers[0], model:
+        fully_shard(part)
+    assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)
+    with pytest.raises(ValueError, match=r"all of them have to generate|reached wait_for_everyone"):
+        accelerator.wait_for_everyone() if dist.get_rank() else model.generate(prompt, max_new_tokens=3)
+
+
+def test_generating_on_one_rank_raises_where_fsdp2_has_split_the_weights():
+    run_ranks(2, _generating_alone_under_fsdp, init=False, timeout=60)
+
+
+def _from_a_prepared_config():
+    model, batch = start(Job()).prepare(make_model()).module, padded(ROWS[:2])
+    twin = type(model)(copy.deepcopy(model.config))
+    twin.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="built from a prepared model's config"):
+        twin(**batch)
+    usp.hf.parallelize(twin, 1, 2)
+    with usp.hf.unsharded(twin):
+        alone = twin(**batch).loss
+    torch.testing.assert_close([alone, twin(**batch).loss], [make_model()(**batch).loss] * 2)
+
+
+def test_a_model_built_from_a_prepared_ones_config():
+    run_ranks(2, _from_a_prepared_config, init=False)
 
 
 def _epochs(sp):

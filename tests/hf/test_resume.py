@@ -66,3 +66,31 @@ def test_a_plain_loop_resumes_on_more_ranks(tmp_path):
     expected = run_ranks(1, _loop, Job(sp=1), tmp_path / "alone", 0, init=False)[0]
     assert run_ranks(2, _loop, Job(sp=2), tmp_path, 0, init=False)[0] == pytest.approx(expected, rel=1e-4)
     assert run_ranks(4, _loop, Job(sp=4), tmp_path, 2, init=False)[0] == pytest.approx(expected[2:], rel=1e-4)
+
+
+def _draws(sp, dp, folder, saves, through_trainer):
+    """The number that each group draws after saving, or after loading."""
+    if through_trainer:
+        use("ddp")
+        trainer = Script(sp=sp, dp=dp).build()
+        accelerator, save, load = trainer.accelerator, trainer._save_rng_state, trainer._load_rng_state
+    else:
+        accelerator = start(Job(sp=sp, dp=dp))
+        save, load = accelerator.save_state, accelerator.load_state
+    torch.manual_seed(100 * saves + accelerator.process_index)
+    (save if saves else load)(folder)
+    return torch.rand(()).item()
+
+
+@pytest.mark.parametrize("through_trainer", [False, True])
+@pytest.mark.parametrize("dp", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_each_group_gets_its_random_state_back_at_another_size(dp, through_trainer, tmp_path):
+    for before, after in (2, 1), (1, 2):
+        drawn = run_ranks(before * dp, _draws, before, dp, str(tmp_path), True, through_trainer, init=False)[::before]
+        again = run_ranks(after * dp, _draws, after, dp, str(tmp_path), False, through_trainer, init=False)[::after]
+        assert again == drawn and len(set(drawn)) == dp
+
+
+def test_random_states_that_are_numbered_by_rank_still_load(tmp_path):
+    drawn = run_ranks(4, _draws, 1, 4, str(tmp_path), True, False, init=False)
+    assert run_ranks(4, _draws, 2, 2, str(tmp_path), False, False, init=False) == drawn

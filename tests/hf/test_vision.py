@@ -81,6 +81,23 @@ def test_mistral_3_when_a_ranks_only_image_is_one_token():
     run_ranks(2, partial(compare, ring_degree=2), model, batch)
 
 
+def _features_under_dropout(model, batch):
+    seen, tower = [], tower_of(model)
+    for module in tower.modules():
+        if isinstance(vars(module).get("dropout"), float):
+            module.dropout = 0.5
+    usp.hf.parallelize(model.train(), 1, 2)
+    model.model.multi_modal_projector.register_forward_hook(lambda _, args, out: seen.append(out.sum().item()))
+    model(**batch), model(**batch)
+    return seen
+
+
+def test_a_tower_that_every_rank_runs_draws_the_same_dropout_on_all():
+    model = vision_model("llava")
+    first, second = run_ranks(2, _features_under_dropout, model, with_media(model, "image"))
+    assert first == second and first[0] != first[1]
+
+
 def images_and_video(model):
     """In one batch, the images in the first two rows."""
     images, video = with_media(model, "image"), with_media(model, "video", count=2)

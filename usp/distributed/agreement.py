@@ -267,6 +267,8 @@ def _difference(rows: list[tuple[int, Fields]]) -> str:
         for (rank, _), value in zip(rows, values, strict=True):
             if value != usual:
                 remedy = SKIPPED_BACKWARD if name == IN_BACKWARD else "Pass the same on every rank of the group."
+                if name != IN_BACKWARD and any(name not in fields for _, fields in rows):
+                    remedy = "They are at different places in the script, and all have to make the same calls."
                 other = rows[values.index(usual)][0]
                 return f"Ranks disagree on {name}: rank {rank} has {value} and rank {other} has {usual}. {remedy}"
     return "The ranks of this group make different calls."

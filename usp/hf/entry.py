@@ -58,5 +58,5 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(diffusion.unsharded(model))
         if find_models(model) or not find_transformers(model):
-            stack.enter_context(backbone.unsharded(model))
+            stack.enter_context(backbone.unsharded_by_script(model))
         yield

@@ -103,10 +103,7 @@ def _prepare_model(
 def _around_backward(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     if (backend := sharding_backend(accelerator)) is None:
         return stock(accelerator, *args, **kwargs)
-    backend.require_model()
-    result = stock(accelerator, *args, **kwargs)
-    backend.after_backward()
-    return result
+    return backend.backward(partial(stock, accelerator, *args, **kwargs))
 
 
 @hook(ACCELERATOR, "Accelerator._prepare_deepspeed")
@@ -204,6 +201,22 @@ def _gather_what_groups_split(stock: Hook, items: Any) -> Any:
         caller = sys._getframe(3).f_globals.get("__name__", "")  # above this: `patch._through` and `gather_object`
         items = items if is_library(caller) else processes.once_for_each_group(items)
     return stock(items)
+
+
+def _with_groups_random_state(method: str, stock: Hook, folder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate's two functions take the process's number, their sixth argument, only to name that file."""
+    if not (processes := current_processes()):
+        return stock(folder, *args, **kwargs)
+    from usp.hf.training import random_states
+
+    def with_number(number: Any) -> Any:
+        return stock(folder, *args[:4], number, *args[5:], **kwargs)
+
+    return getattr(random_states, method)(with_number, folder, processes)
+
+
+hook(ACCELERATOR, "save_accelerator_state")(partial(_with_groups_random_state, "save_for_accelerate"))
+hook(ACCELERATOR, "load_accelerator_state")(partial(_with_groups_random_state, "load_for_accelerate"))
 
 
 @hook(ACCELERATOR, "Accelerator.wait_for_everyone")

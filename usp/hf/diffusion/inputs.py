@@ -21,7 +21,8 @@ DIFFERENT_VALUES = (
     "differs between the ranks of a sequence-parallel group, which have to see the same data, noise and timesteps. "
     "usp shares the global generators at parallelize, at each call of the model and at each batch of a prepared "
     "loader. Give a later seed, a torch.Generator or a sampler the group's number, `dist.get_rank() // "
-    "attention.size` or `accelerator.process_index`, in place of the rank. If an encoder only rounds "
+    "attention.size` or `accelerator.process_index`, in place of the rank. Where one rank samples alone, give "
+    "the pipeline a generator, or call it inside torch.random.fork_rng(). If an encoder only rounds "
     "differently on each GPU, turn torch.backends.cudnn.benchmark off, or broadcast its output over attention.group"
 )
 

@@ -54,6 +54,8 @@ def unsharded(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for inner in find_transformers(model):
             if sharding := vars(inner).get("usp_sharding"):
+                if not sharding.current.is_unsharded:
+                    sharding.meet_if_weights_are_split(inner)
                 stack.callback(setattr, sharding.current, "is_unsharded", sharding.current.is_unsharded)
                 sharding.current.is_unsharded = True
         yield

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from usp.hf.memory.footprint import USABLE, Footprint
+from usp.hf.model_config import layer_kinds
 from usp.layout import Grid
 from usp.planner import Cluster, Plan
 from usp.planner.nccl import buffer_bytes
@@ -39,6 +40,8 @@ def _on_mesh(
     if shards > 1:  # two layers and the embeddings are whole at once, with their gradients
         state += 2 * itemsize * (2 * footprint.layer_weights + embeddings)
     state += buffer_bytes(grid, cluster)
+    if min(grid.ulysses, grid.ring) > 1 and any(kind.recurs for kind in layer_kinds(config)):
+        state += buffer_bytes(Grid(grid.size, 1), cluster)  # recurrent layers send between any two ranks
     device = int(USABLE * cluster.device.memory_gb * 1e9) - state
     host = int(USABLE * host_gb * 1e9) // min(cluster.node_size, max(shards, grid.size))
 

@@ -17,7 +17,8 @@ NAME, ATTENTION = "usp", "attention"
 
 LOST_LAYOUT = (
     "a part of a sequence-parallel model was called on its own, so its attention does not know which tokens it has. "
-    "Call the model or its base_model, or call the part inside `with usp.hf.unsharded(model):`"
+    "Call the model or its base_model, or call the part inside `with usp.hf.unsharded(model):`. If this model was "
+    "built from a prepared model's config, prepare it too, or make it with copy.deepcopy(model)"
 )
 
 # Arguments that models hand to every attention function, and that do not change what it computes.

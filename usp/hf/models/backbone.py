@@ -42,6 +42,8 @@ class Sharding(BaseSharding):
         self.family, self.has_bidirectional_layers = family_of(backbone), has_bidirectional_layers(backbone)
         self.encoder_arguments = {medium: media.encoder_arguments(backbone, medium) for medium in PIXELS}
         self.stock_attention = self.config._attn_implementation
+        if self.stock_attention == NAME:  # the model was built from a prepared one's config
+            self.stock_attention = backbone.get_correct_attn_implementation(None)
         self.shares_prefixes = self.last_call_had_shards = False
         self.token_mixing = TokenMixing(backbone)
         self.hook_guard = HookGuard(backbone, self.attention_behind_hooks, media.tower_modules(backbone))
@@ -49,6 +51,7 @@ class Sharding(BaseSharding):
         self.head_call = head_call_of(backbone)
         # While the model runs on a batch from `shard_batch`: its layout, and the local tensors.
         self.shard_batch_call: tuple[Shard, dict[str, Any]] | None = None
+        self.group_in_pass: Any = None  # from when its ranks have begun a forward pass together, to the model's return
         self.media_pass: media.MediaPass | None = None  # while the backbone runs
 
     def is_averaged(self, weight: Tensor) -> bool:
@@ -82,6 +85,16 @@ def unsharded(model: nn.Module) -> Iterator[None]:
         for _, inner in require_models(model):
             if sharding := getattr(backbone_of(inner), "usp_sharding", None):
                 stack.enter_context(attention_named(inner.config.get_text_config(), sharding.stock_attention))
+        yield
+
+
+@contextmanager
+def unsharded_by_script(model: nn.Module) -> Iterator[None]:
+    """As `unsharded`, where a script may have left some of the group's ranks out."""
+    for _, inner in require_models(model):
+        if is_sharding(inner) and (sharding := getattr(backbone_of(inner), "usp_sharding", None)):
+            sharding.meet_if_weights_are_split(inner)
+    with unsharded(model):
         yield
 
 
@@ -159,6 +172,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})
+        sharding.group_in_pass = token_map.group
     if not local_tensors:  # such as trainable embeddings or pixels
         trained = {
             key: x for key, x in batch.items() if any(getattr(y, "requires_grad", False) for y in tree_leaves(x))

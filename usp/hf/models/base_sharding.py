@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from usp.attention import USPAttention
+from usp.distributed.groups import agreement_of
 from usp.hf.log import log
 from usp.hf.models.averaging import VisibleGradients
-from usp.hf.models.step_check import watch_optimizers
+from usp.hf.models.step_check import is_split_over, watch_optimizers
 
 
 class BaseSharding:
@@ -33,6 +34,19 @@ class BaseSharding:
             watch_optimizers()
         source = "as given" if attention.plan is None else "from the planner"
         log(f"{name}: ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}, {source}")
+
+    def meet_if_weights_are_split(self, model: nn.Module) -> None:
+        """Before an unsharded call, in which a rank that was alone would wait for FSDP2's shards for ever."""
+        group = self.attention.group if self.attention and self.attention.size > 1 else None
+        if group is None or not any(is_split_over(weight, group) for weight in model.parameters()):
+            return
+        try:
+            agreement_of(group).agree({"the place in the script": "an unsharded call"})
+        except ValueError as error:
+            raise ValueError(
+                "FSDP2 has spread the weights over the ranks, so all of them have to generate or sample, even inside "
+                f"usp.hf.unsharded: make the call on every rank, and use the main process's result ({error})"
+            ) from None
 
     def log_kernel(self, attention: USPAttention | None) -> None:
         if not self.kernel_logged and attention and attention.kernel_name:

@@ -16,7 +16,7 @@ from usp.distributed.collectives import mean_in_backward
 from usp.hf.models import token_axis
 from usp.hf.models.script_code import is_from_script
 
-REMEDY = "Read layers' outputs through output_hidden_states=True, which gives whole ones, or train without usp"
+REMEDY = "Train without usp; or in a Transformers model, pass output_hidden_states=True, which gives whole ones"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
 
 

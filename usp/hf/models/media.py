@@ -7,7 +7,8 @@ its token. Otherwise every rank encodes all, and keeps its own.
 import inspect
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -28,6 +29,7 @@ from usp.hf.models.routing import replace_forward
 from usp.hf.models.script_code import has_script_forward, has_script_hook
 from usp.hf.outputs.collectives import move
 from usp.hf.outputs.token_map import TokenMap, to_device
+from usp.hf.randomness import seed_from_generators, seeded
 
 _NAME_OF_MEDIA = re.compile("pixel_values|image|video|audio|patches|input_features|input_values|mm_encoder_outputs")
 TOWER_OUTPUTS = ("image_outputs", "video_outputs", "image_hidden_states", "video_hidden_states")
@@ -146,6 +148,8 @@ class MediaPass:
 
     def __init__(self, shard: Shard, token_map: TokenMap) -> None:
         self.shard, self.token_map = shard, token_map
+        self.device = tokens_of(shard.whole).device
+        self.groups_seed = seed_from_generators(self.device) if media_in(shard.whole) else 0
         if media_in(shard.whole) and shard.whole.get("input_ids") is None:
             raise ValueError("usp finds an image's tokens by their ids: pass input_ids, and not inputs_embeds")
 
@@ -161,7 +165,8 @@ class MediaPass:
         is_shared = bool(split and self.token_map.group and not is_blank)
         start, stop = _share(frames.costs, self.token_map) if is_shared else (0, 0 if is_blank else len(frames.costs))
         # A rank with no frame encodes one all the same, so that it takes part in gathering and averaging weights.
-        output = frames.encode(start, stop) if start < stop else frames.encode(0, 1)
+        with nullcontext() if is_shared or not self.token_map.group else self._groups_random_numbers():
+            output = frames.encode(start, stop) if start < stop else frames.encode(0, 1)
         deeper = getattr(output, "deepstack_features", None) or []
         parts = [_as_rows(part) for part in (output.pooler_output, *deeper)]
         rows = (torch.cat(parts, dim=1) if deeper else parts[0])[: None if start < stop else 0]
@@ -172,6 +177,15 @@ class MediaPass:
         if deeper:
             output.deepstack_features = list(map(partial(_shaped_like, medium), deeper, others))
         return output
+
+    @contextmanager
+    def _groups_random_numbers(self) -> Iterator[None]:
+        """Where every rank encodes all frames, an image whose tokens span ranks still has one draw of dropout."""
+        self.groups_seed += 1
+        with seeded(self.groups_seed, self.device) as drew:
+            yield
+        if any(drew):
+            torch.rand((), device=self.device)  # so that the next pass has another seed
 
     def _own_rows(self, rows: Tensor, token_id: int, is_shared: bool) -> Tensor:
         shard, token_map = self.shard, self.token_map

@@ -1,6 +1,7 @@
 """`parallelize`, and the hooks that it puts around a Transformers model's own code."""
 
 import copy
+import sys
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from usp.attention import USPAttention
+from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.model_config import attention_share, heads_of
 from usp.hf.models import averaging
 from usp.hf.models.attention import NAME
-from usp.hf.models.backbone import is_sharding, shard_backbone, unsharded
+from usp.hf.models.backbone import is_sharding, shard_backbone, unsharded_by_script
 from usp.hf.models.batch import Shard
 from usp.hf.models.comparison import check_and_compare
 from usp.hf.models.explicit_shards import holds_shards, local_outputs, whole_arguments
@@ -106,7 +108,7 @@ def _generate(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
             if isinstance(value, Tensor) and (key in kwargs or key == "position_ids"):
                 kwargs[key] = value.to(model.device)
     _refuse_shards(args, kwargs)
-    with unsharded(model):
+    with unsharded_by_script(model):
         return stock(*args, **without_loaders_labels(kwargs))
 
 
@@ -129,6 +131,7 @@ def _before_forward(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     ((_, inner),), kwargs = require_models(entry), without_loaders_labels(kwargs)
     backbone = backbone_of(inner)
     sharding = backbone.usp_sharding
+    sharding.group_in_pass = None
     if not is_sharding(inner):
         _refuse_shards(args, kwargs)
     elif holds_shards(*args, *kwargs.values()):
@@ -153,4 +156,7 @@ def _after_forward(entry: Any, args: tuple[Any, ...], output: Any) -> Any:
         averaging.average_gathered_head(inner, enabled=False)
     shard_batch_call, sharding.shard_batch_call = sharding.shard_batch_call, None
     sharding.head_call.labels, sharding.head_call.position_ids = {}, None
+    group, sharding.group_in_pass = sharding.group_in_pass, None
+    if group and output is None and isinstance(error := sys.exc_info()[1], Exception):
+        end_job_unless_all_failed(group, error)
     return local_outputs(output, shard_batch_call[0]) if shard_batch_call else None

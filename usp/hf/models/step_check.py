@@ -84,7 +84,7 @@ def _check(optimizer: Optimizer) -> None:
             )
 
 
-def _is_split_over(weight: Tensor, group: dist.ProcessGroup) -> bool:
+def is_split_over(weight: Tensor, group: dist.ProcessGroup) -> bool:
     """Then it is FSDP2's shard, which that has averaged."""
     return isinstance(weight, DTensor) and _spans(weight.device_mesh, group)
 
@@ -96,7 +96,7 @@ def _spans(mesh: DeviceMesh, group: dist.ProcessGroup) -> bool:
 
 def _gradients(model: nn.Module, trained: _Trained, stepped: dict[int, Any]) -> Iterator[tuple[str, Tensor]]:
     """ZeRO's flat shards are neither the model's weights nor used by it."""
-    whole = [(number, x) for number, x in enumerate(stepped.values()) if not _is_split_over(x, trained.group)]
+    whole = [(number, x) for number, x in enumerate(stepped.values()) if not is_split_over(x, trained.group)]
     names = {id(weight): name for name, weight in model.named_parameters()} if whole else {}
     for number, weight in whole:
         if id(weight) in names or weight in trained.used:

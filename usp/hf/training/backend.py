@@ -3,7 +3,7 @@
 import atexit
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +14,7 @@ from accelerate.utils.deepspeed import DummyScheduler
 from torch import nn
 
 from usp.distributed.groups import ALONE, agreement_of
+from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.config import USPConfig
 from usp.hf.diffusion.support import find_transformers, holds_a_plan
 from usp.hf.entry import is_diffusion, log_text_encoders, parallelize
@@ -142,12 +143,22 @@ class Backend:
             if "_original_forward" in vars(model):  # or it would be put under autocast twice
                 model.forward = vars(model).pop("_original_forward")
 
+    def backward(self, stock: Callable[[], Any]) -> Any:
+        self._require_model()
+        try:
+            result = stock()
+        except Exception as error:
+            end_job_unless_all_failed(self.processes.group, error)
+            raise
+        self.after_backward()
+        return result
+
     def after_backward(self) -> None:
         """The GPU still has the queued end of backward to run, so the host has time for the next batch."""
         if self.coming and has_requests():
             work_ahead(self.coming.popleft())
 
-    def require_model(self) -> None:
+    def _require_model(self) -> None:
         if not self.prepared:
             raise ValueError(
                 'sp_backend="usp" has nothing to shard, since what was prepared holds no Transformers model and '

@@ -2,19 +2,21 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.data_loader import IterableDatasetShard
-from torch.utils.data import IterableDataset
+from accelerate.utils import find_batch_size
+from torch.utils.data import BatchSampler, IterableDataset
 
 from usp.hf import randomness
 from usp.hf.models.loader_labels import add_shift_labels
 from usp.hf.patch import Hook, Overlay
 from usp.hf.training.backend import Backend
+from usp.hf.training.streams import DealtStream, Filled, collated
 
 
 class _Collator:
@@ -24,7 +26,7 @@ class _Collator:
         self.collate, self.usp_feed = collate, feed
 
     def __call__(self, samples: Any) -> Any:
-        return self.collate(samples)
+        return collated(self.collate, samples)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.collate, name)
@@ -48,7 +50,11 @@ def prepare_loader(stock: Hook, backend: Backend, data_loader: Any, *args: Any, 
     prepared = stock(view, data_loader, *args, **kwargs)
     if not isinstance(prepared.collate_fn, _Collator):
         loader = prepared.base_dataloader
-        loader.collate_fn = _Collator(loader.collate_fn, partial(_feed, backend, dealt and processes.count > 1))
+        loader.collate_fn = _Collator(loader.collate_fn, partial(_feed, backend, dealt))
+        if dealt and processes.count > 1:
+            vars(loader)["dataset"] = DealtStream.like(loader.dataset)
+        if isinstance(loader.batch_sampler, BatchSampler):  # `join_uneven_inputs` takes every sampler to have it
+            vars(loader.batch_sampler).setdefault("even_batches", accelerator.even_batches)
         if isinstance(loader.dataset, IterableDatasetShard) and loader.batch_size is None:  # it yields whole batches
             loader.dataset.batch_size = 1
         if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # Trainer seeds its workers by rank
@@ -58,18 +64,31 @@ def prepare_loader(stock: Hook, backend: Backend, data_loader: Any, *args: Any, 
 
 def _feed(backend: Backend, dealt: bool, batches: Iterator[Any], loader: Any) -> Iterator[Any]:
     """A trainer checks its streams itself, and has no use for `shift_labels`."""
-    started = False
+    started, groups = False, backend.processes.count
     while True:
         backend.share_generators("a data loader")
         # Workers draw their seeds, and a sampler its order, when the first batch is fetched.
-        with _random_state_of_rank_zero(backend) if dealt and not (started and loader.num_workers) else nullcontext():
+        draws_for_all = dealt and groups > 1 and not (started and loader.num_workers)
+        with _random_state_of_rank_zero(backend) if draws_for_all else nullcontext():
             fetched, started = list(islice(batches, 1)), True
         if not backend.in_trainer and isinstance(loader.dataset, IterableDataset):
             backend.check_streams(ended=not fetched)
         if not fetched:
             return
         backend.coming.append(_batch_after(batches))
+        repeats = fetched[0].repeats if isinstance(fetched[0], Filled) else 0
+        if repeats:
+            fetched[0] = fetched[0].item
+        if dealt and loader.end_of_dataloader:
+            _count_last_round(loader, fetched[0], groups, repeats)
         yield fetched.pop() if backend.in_trainer else add_shift_labels(fetched.pop())
+
+
+def _count_last_round(loader: Any, batch: Any, groups: int, repeats: int) -> None:
+    """So that `gather_for_metrics` drops what is not the stream's own."""
+    with suppress(TypeError, IndexError):  # it holds something other than tensors of rows
+        rows = find_batch_size(batch)
+        loader.remainder = groups * rows - repeats * (rows if loader.batch_size is None else 1)
 
 
 def _batch_after(batches: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from usp.hf.models.averaging import VisibleGradients
 from usp.hf.models.script_code import is_from_script
 from usp.hf.models.support import check_model, require_models
 from usp.hf.patch import Overlay, replaced, require
+from usp.hf.training import random_states
 from usp.hf.training.backend import Backend
 from usp.hf.training.trl_trainers import adapt_trl
 
@@ -22,8 +23,9 @@ _WRAPPED = (
 
 
 def adapt(trainer: Any, backend: Backend) -> None:
-    require(trainer, *_WRAPPED)
+    require(trainer, *_WRAPPED, "_save_rng_state", "_load_rng_state")
     adapt_trl(trainer, backend)
+    random_states.adapt_trainer(trainer, backend.processes)
     for entry, inner in require_models(trainer.model):
         check_model(entry, inner)
     backend.in_trainer, backend.coming = True, deque(maxlen=trainer.args.gradient_accumulation_steps)

@@ -120,15 +120,15 @@ def measure(job: Job, method: Method) -> dict[str, Any]:
 
 def busiest_batches(job: Job, method: Method) -> list[list[int]]:
     """For each step, the documents of the group with the most work, which a replay runs."""
-    return [max(shares, key=partial(_work, job)) for shares in _all_shares(job, method)]
+    return [max(shares, key=partial(_flops, job)) for shares in _all_shares(job, method)]
 
 
-def _measure_rank(job: Job, method: Method, is_real: bool) -> Tensor:
+def _measure_rank(job: Job, method: Method, on_real_ranks: bool) -> Tensor:
     """Each step's ms, and then the peak bytes."""
     size, model = method.grid.size, step_methods.build(job.config, job.device, DTYPE, job.liger)
-    own = [shares[dist.get_rank() // size] for shares in _all_shares(job, method)] if is_real else None
+    own = [shares[dist.get_rank() // size] for shares in _all_shares(job, method)] if on_real_ranks else None
     step = _step(model, method, job.peer_kernel)
-    times = list(_times(job, model, step, own or busiest_batches(job, method), is_real))[WARM_UP:]
+    times = list(_times(job, model, step, own or busiest_batches(job, method), on_real_ranks))[WARM_UP:]
     peak = torch.cuda.max_memory_allocated() if job.device.type == "cuda" else 0
     return torch.tensor([*times, peak], dtype=torch.float64)
 
@@ -150,22 +150,22 @@ def _dealt(job: Job, shares: list[list[int]]) -> list[list[int]]:
     for length in sorted(chain.from_iterable(shares), reverse=True):
         work, own = groups[0]
         own.append(length)
-        heapq.heapreplace(groups, (work + _work(job, [length]), own))
+        heapq.heapreplace(groups, (work + _flops(job, [length]), own))
     return [own for _, own in groups]
 
 
-def _work(job: Job, lengths: list[int]) -> float:
+def _flops(job: Job, lengths: list[int]) -> float:
     """The arithmetic of a step with checkpointing."""
     return sum(job.flops_a_token * n + job.flops_a_pair * n * n / 2 for n in lengths)
 
 
-def _times(job: Job, model: Any, step: Step, batches: list[list[int]], is_real: bool) -> Iterator[float]:
+def _times(job: Job, model: Any, step: Step, batches: list[list[int]], on_real_ranks: bool) -> Iterator[float]:
     cuda = job.device.type == "cuda"
     packs = (Pack.of(_documents(job, lengths, number)) for number, lengths in enumerate([*batches, batches[0]]))
     for number, (pack, following) in enumerate(pairwise(packs)):
         labels = _labels(job.steps[number])
         model.zero_grad()
-        if is_real:
+        if on_real_ranks:
             dist.all_reduce(torch.zeros(1, device=job.device))  # so that the ranks start together
         if cuda:
             torch.cuda.synchronize()
