@@ -192,18 +192,22 @@ class _Numbers(IterableDataset):
     def __iter__(self):
         return iter(torch.arange(self.count))
 
+    def __len__(self):
+        return self.count
+
 
 def _last_rounds(sp, dp):
     accelerator = start(Job(sp=sp, dp=dp))
     loaders = [DataLoader(_Numbers(count), 3) for count in (2, 6, 7, 8, 9, 11)]
     loaders += [DataLoader(_Numbers(7), 3, num_workers=1), DataLoader(_Numbers(8), 3, drop_last=True)]
-    return [
-        [
-            (x.tolist(), accelerator.gather_for_metrics(x.repeat(1 + (dp == 1))).tolist())
-            for x in accelerator.prepare(each)
-        ]
-        for each in loaders
-    ]
+    loaders = [accelerator.prepare(each) for each in loaders]
+    loaders.append(accelerator.skip_first_batches(accelerator.prepare(DataLoader(_Numbers(14), 3)), 1))
+    copies = 2 if dp == 1 else 1  # as Trainer repeats its loss
+
+    def read(loader):
+        return [(x.tolist(), accelerator.gather_for_metrics(x.repeat(copies)).tolist()) for x in loader]
+
+    return [(len(loader.dataset), read(loader)) for loader in loaders]
 
 
 @pytest.mark.parametrize("dp", [1, 2])
@@ -212,7 +216,7 @@ def test_a_streams_last_round_is_that_of_sp_size_one(dp):
     assert run_ranks(2 * dp, _last_rounds, 2, dp, init=False)[::2] == expected
 
 
-def _skipping_bad_batches():
+def _skipping_bad_batches(calls_backbone):
     accelerator = start(Job())
     model, good = accelerator.prepare(make_model()), padded(ROWS[:2])
     with pytest.raises(TypeError):  # on all ranks, so the loop may go on
@@ -221,12 +225,14 @@ def _skipping_bad_batches():
     bad = good | {"input_ids": good["input_ids"].index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(10**6))}
     lone_failure.PATIENCE = timedelta(seconds=2)
     with pytest.raises(FailedAlone) as raised, suppress(Exception):
-        model(**bad)
+        model.module.model(bad["input_ids"]) if calls_backbone else model(**bad)
     return str(raised.value)
 
 
-def test_an_exception_on_one_rank_passes_a_loop_that_skips_bad_batches():
-    assert sum("raised IndexError" in message for message in run_ranks(2, _skipping_bad_batches, init=False)) == 1
+@pytest.mark.parametrize("calls_backbone", [False, True])
+def test_an_exception_on_one_rank_passes_a_loop_that_skips_bad_batches(calls_backbone):
+    messages = run_ranks(2, _skipping_bad_batches, calls_backbone, init=False)
+    assert sum("raised IndexError" in message for message in messages) == 1
 
 
 def _generating_alone_under_fsdp():

@@ -109,6 +109,8 @@ def _outputs():
     torch.testing.assert_close(model(**usp.hf.shard_batch(embedded, attention)).loss, expected.loss)
     torch.testing.assert_close(copy.deepcopy(model)(**batch).loss, expected.loss)
     torch.testing.assert_close(torch.compile(model, backend="eager")(**batch).loss, expected.loss)
+    model.lm_head = torch.compile(model.lm_head, backend="eager")  # as Accelerate's regional compilation does
+    torch.testing.assert_close(model(**batch).loss, expected.loss)
     torch.testing.assert_close(model(**whole).logits[real], expected.logits[real], rtol=1e-4, atol=1e-4)
     with usp.hf.unsharded(model):
         torch.testing.assert_close(model(**whole).logits, expected.logits)

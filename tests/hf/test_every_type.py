@@ -129,7 +129,7 @@ def test_a_patch_after_parallelize_is_refused_until_it_has_been_compared(disguis
     stock = mlp.forward
     disguise = wraps(stock) if disguised else lambda function: function
     mlp.forward = disguise(lambda x: stock(x))
-    with pytest.raises(ValueError, match="forward of LlamaMLP after the model was prepared"):
+    with pytest.raises(ValueError, match=r"test_every_type.py, line \d+\) after the model was prepared"):
         model(**batch)
     usp.hf.parallelize(model)
     torch.testing.assert_close(gather(model(**batch).logits), expected)

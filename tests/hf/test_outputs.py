@@ -278,6 +278,11 @@ def _hooks_on_heads_and_routers():
     def heads(axis):
         return lambda out: out - out.mean(axis, keepdim=True)
 
+    def look(out):
+        seen.extend([*map(int, out[2].flatten()), out[1][torch.where(out[2] == 0)].mean()])
+
+    seen = []
+    torch.testing.assert_close(loss("mixtral", "mlp.gate", look), loss("mixtral", "mlp.gate", look, sharded=False))
     for family, place, change, tokens in ("mixtral", "mlp.gate", router, 0), ("qwen3", "self_attn.q_norm", heads, 1):
         torch.testing.assert_close(loss(family, place, change(-1)), loss(family, place, change(-1), sharded=False))
         with pytest.raises(ValueError, match="by other tokens"):

@@ -20,7 +20,7 @@ from hf_trainers import completions, tokenizer
 from ranks import run_ranks
 from test_losses import ValueModel
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, get_scheduler
+from transformers import AutoModelForCausalLM, BatchEncoding, get_scheduler
 
 
 @dataclass
@@ -137,7 +137,7 @@ def _counts(sp):
     index = torch.tensor(accelerator.process_index + 1)
     with accelerator.split_between_processes([1, 2, 3]) as part:
         shared, collected = part, gather_object(part)
-    assert gather_object([torch.tensor(shared)])[0].tolist() == [1, 2]
+    assert gather_object([BatchEncoding({"x": torch.tensor(shared)})])[0].x.tolist() == [1, 2]
     if sp > 1:
         with pytest.raises(ValueError, match="this group's ranks have different ones"):
             gather_object([accelerator.state.process_index])

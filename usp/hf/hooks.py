@@ -74,6 +74,8 @@ def _start_backend(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -> 
         kwargs["parallelism_config"] = ParallelismConfig()
     stock(accelerator, *args, **kwargs)
     config = kwargs.get("parallelism_config") or accelerator.parallelism_config
+    if processes := current_processes():
+        type(processes).current = processes if is_usp(accelerator.parallelism_config) else None
     if is_usp(config) or is_usp(accelerator.parallelism_config):
         from usp.hf.training.backend import Backend, check_running
 
@@ -121,6 +123,15 @@ def _one_batch_a_group(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any)
     from usp.hf.training.loader import prepare_loader
 
     return prepare_loader(stock, backend, *args, **kwargs)
+
+
+@hook("accelerate.data_loader", "DataLoaderShard.__init__")
+def _keep_dealing(stock: Hook, loader: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    """`skip_first_batches` builds a loader from another's `dataset`, which is the script's whole stream."""
+    if getattr(kwargs.get("collate_fn"), "usp_stream", None) is not dataset:
+        return stock(loader, dataset, *args, **kwargs)
+    stock(loader, kwargs["collate_fn"].usp_groups_share, *args, **kwargs)
+    vars(loader)["dataset"] = dataset
 
 
 @hook("accelerate.data_loader", "DataLoaderShard.__iter__")

@@ -95,7 +95,7 @@ def average_gathered_head(model: Any, enabled: bool) -> None:
     """TRL's fused loss reads the head's weights with `full_tensor()` where FSDP2 has left them sharded, as in a
     multimodal model. That gradient goes round FSDP2, and each shard would keep only its own group's part."""
     head = model.get_output_embeddings()
-    for weight in (x for x in (head.parameters() if head else ()) if isinstance(x, DTensor)):
+    for weight in (x for x in (head.parameters() if head is not None else ()) if isinstance(x, DTensor)):
         vars(weight).pop("full_tensor", None)
         if enabled:
             vars(weight)["full_tensor"] = partial(_gathered_with_mean_gradient, weight)

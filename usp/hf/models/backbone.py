@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
+from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.models import media
 from usp.hf.models.attention import NAME, ForwardPass
 from usp.hf.models.base_sharding import BaseSharding
@@ -51,7 +52,7 @@ class Sharding(BaseSharding):
         self.head_call = head_call_of(backbone)
         # While the model runs on a batch from `shard_batch`: its layout, and the local tensors.
         self.shard_batch_call: tuple[Shard, dict[str, Any]] | None = None
-        self.group_in_pass: Any = None  # from when its ranks have begun a forward pass together, to the model's return
+        self.is_in_groups_pass = False  # from when its ranks have begun a forward pass together, to the model's return
         self.media_pass: media.MediaPass | None = None  # while the backbone runs
 
     def is_averaged(self, weight: Tensor) -> bool:
@@ -62,6 +63,12 @@ class Sharding(BaseSharding):
         """A script that shards batches itself expects its hooks to see shards. Even one rank joins the rows."""
         is_active = self.config._attn_implementation == NAME and not self.last_call_had_shards
         return self.attention if is_active else None
+
+    @torch.compiler.disable
+    def end_pass(self, error: BaseException | None) -> None:
+        was_in_pass, self.is_in_groups_pass = self.is_in_groups_pass, False
+        if was_in_pass and isinstance(error, Exception) and self.attention and self.attention.group:
+            end_job_unless_all_failed(self.attention.group, error)
 
     def ranks_of(self, attention: USPAttention) -> SharingRanks:
         if attention.size == 1:
@@ -122,6 +129,9 @@ def run_backbone(backbone: Any, stock: Callable[..., Any], /, *args: Any, **kwar
     local, token_map, scope = _shard_inputs(backbone, kwargs)
     try:
         output = stock(**local)
+    except Exception as error:  # a script may have called the backbone itself
+        backbone.usp_sharding.end_pass(error)
+        raise
     finally:
         _close(scope)
     return _finish(backbone, output, local["usp_call"], token_map, kwargs)
@@ -172,7 +182,7 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if token_map.group:
         with explaining_different_batches():
             share_generators(token_map.group, device, {"batch": shard.digest})
-        sharding.group_in_pass = token_map.group
+        sharding.is_in_groups_pass = True
     if not local_tensors:  # such as trainable embeddings or pixels
         trained = {
             key: x for key, x in batch.items() if any(getattr(y, "requires_grad", False) for y in tree_leaves(x))
@@ -217,10 +227,10 @@ def _shard(backbone: Any, batch: dict[str, Any]) -> Shard:
 
 def _refuse_later_patches(backbone: Any) -> None:
     """A script's own code in the layers is compared with one process when the model is prepared, and only then."""
-    for module, _ in script_forwards(backbone) - getattr(backbone, "usp_compared", set()):
+    for forward in script_forwards(backbone) - getattr(backbone, "usp_compared", set()):
         if not is_added_by_script(backbone):
             raise ValueError(
-                f"the script brought in the forward of {type(module).__name__} after the model was prepared, so usp "
+                f"the script brought in {forward} after the model was prepared, so usp "
                 "has not checked that it is right on one rank's tokens: change the model before prepare or "
                 f"parallelize; or check it yourself, and call usp.hf.FAMILIES.add({backbone.config.model_type!r})"
             )

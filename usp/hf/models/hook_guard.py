@@ -26,6 +26,7 @@ class LocalActivation(Tensor):
     in_hook: ClassVar[list[USPAttention]] = []  # while a hook runs: its model's attention
     in_model: Tensor  # the plain tensor, on which every operation runs
     meta_tensor: Tensor | None  # shows the token axis, if that is known
+    is_hidden_state: bool  # or was computed from one; hooks loop over a router's choices, and may pick from those
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,7 +47,8 @@ class LocalActivation(Tensor):
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
             metas = iter(_follow_tokens(func, args, kwargs, result))
-            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None)), result)
+            is_hidden_state = _any_is_hidden_state((args, kwargs))
+            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None), is_hidden_state), result)
 
 
 class GuardedHook:
@@ -60,7 +62,7 @@ class GuardedHook:
         attention = self.guard.attention()
         if attention is None:
             return self.func(module, *args)
-        given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x)), args)
+        given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x), x.ndim > 2), args)
         LocalActivation.in_hook.append(attention)
         try:
             result = self.func(module, *given)
@@ -102,11 +104,11 @@ class HookGuard:
                     hooks[key] = GuardedHook(hook, self)
 
 
-def _marked(x: Tensor, meta_tensor: Tensor | None) -> Tensor:
+def _marked(x: Tensor, meta_tensor: Tensor | None, is_hidden_state: bool) -> Tensor:
     if type(x) is not Tensor or x.layout != torch.strided:
         return x
     marked = x.as_subclass(LocalActivation)
-    marked.in_model, marked.meta_tensor = x, meta_tensor
+    marked.in_model, marked.meta_tensor, marked.is_hidden_state = x, meta_tensor, is_hidden_state
     return marked
 
 
@@ -131,6 +133,8 @@ def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
         if not _any_mixes_tokens((args, kwargs)):
             return token_axis.meta_results(func, args, kwargs, result)
     except token_axis.PicksTokens:
+        if not _any_is_hidden_state((args, kwargs)):
+            return []
         raise ValueError(
             f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
         ) from None
@@ -139,6 +143,10 @@ def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
     for storage in _storages(args[0] if func.__name__ == "__setitem__" else result):
         storage.usp_mixes_tokens = True  # on the memory, so that it holds for every view
     return []
+
+
+def _any_is_hidden_state(tree: Any) -> bool:
+    return any(getattr(x, "is_hidden_state", False) for x in tree_leaves(tree))
 
 
 def _any_mixes_tokens(tree: Any) -> bool:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from usp.attention import USPAttention
-from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.model_config import attention_share, heads_of
 from usp.hf.models import averaging
 from usp.hf.models.attention import NAME
@@ -131,7 +130,7 @@ def _before_forward(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     ((_, inner),), kwargs = require_models(entry), without_loaders_labels(kwargs)
     backbone = backbone_of(inner)
     sharding = backbone.usp_sharding
-    sharding.group_in_pass = None
+    sharding.is_in_groups_pass = False
     if not is_sharding(inner):
         _refuse_shards(args, kwargs)
     elif holds_shards(*args, *kwargs.values()):
@@ -156,7 +155,5 @@ def _after_forward(entry: Any, args: tuple[Any, ...], output: Any) -> Any:
         averaging.average_gathered_head(inner, enabled=False)
     shard_batch_call, sharding.shard_batch_call = sharding.shard_batch_call, None
     sharding.head_call.labels, sharding.head_call.position_ids = {}, None
-    group, sharding.group_in_pass = sharding.group_in_pass, None
-    if group and output is None and isinstance(error := sys.exc_info()[1], Exception):
-        end_job_unless_all_failed(group, error)
+    sharding.end_pass(sys.exc_info()[1] if output is None else None)
     return local_outputs(output, shard_batch_call[0]) if shard_batch_call else None

@@ -29,5 +29,8 @@ def _call(module: nn.Module, function: Callable[..., Any], stock_name: str, /, *
 def by_keyword(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     if not args:
         return dict(kwargs)
-    _, *names = inspect.signature(type(module).forward).parameters
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    for cls in (cls for cls in type(module).__mro__ if "forward" in vars(cls)):
+        _, *parameters = inspect.signature(vars(cls)["forward"]).parameters.values()
+        if parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:  # or a subclass only hands its arguments on
+            break
+    return {**{each.name: x for each, x in zip(parameters, args, strict=False)}, **kwargs}

@@ -3,13 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 LIBRARIES = {
     *("torch", "transformers", "diffusers", "accelerate", "deepspeed", "peft", "trl", "liger_kernel", "bitsandbytes"),
-    *("kernels", "usp"),
+    *("kernels", "transformer_engine", "usp"),
 }
 
 
@@ -41,20 +42,18 @@ def has_script_forward(module: nn.Module) -> bool:
     return is_patched(module) or (not is_token_wise and is_from_script(type(module).forward))
 
 
-def script_forwards(backbone: Any) -> set[tuple[nn.Module, Any]]:
-    """Those that run on one rank's tokens, each with its module."""
-    found = set()
-    for module in backbone.get_decoder().modules():
-        if module is not backbone and has_script_forward(module):
-            forwards = type(module).forward, module.forward
-            found |= {(module, _outermost_of_script(each)) for each in forwards if is_from_script(each)}
-    return found
+def script_forwards(backbone: Any) -> set[str]:
+    """Describes those that run on one rank's tokens, in words that hold for a copy or a pickle of the model too."""
+    modules = (m for m in backbone.get_decoder().modules() if m is not backbone and has_script_forward(m))
+    return {_described(each) for m in modules for each in (type(m).forward, m.forward) if is_from_script(each)}
 
 
-def _outermost_of_script(function: Any) -> Any:
+def _described(forward: Any) -> str:
     """The same before and after a library wraps it."""
-    function = inspect.unwrap(function, stop=_is_scripts_wrapper)
-    return getattr(function, "__func__", function)
+    function = inspect.unwrap(getattr(forward, "func", forward), stop=_is_scripts_wrapper)
+    if (code := getattr(function, "__code__", None)) is None:
+        return f"a {type(function).__name__} as a layer's forward"
+    return f"a layer's forward ({Path(code.co_filename).name}, line {code.co_firstlineno})"
 
 
 def is_patched(module: nn.Module) -> bool:

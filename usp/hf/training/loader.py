@@ -2,21 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.data_loader import IterableDatasetShard
-from accelerate.utils import find_batch_size
 from torch.utils.data import BatchSampler, IterableDataset
 
 from usp.hf import randomness
 from usp.hf.models.loader_labels import add_shift_labels
 from usp.hf.patch import Hook, Overlay
 from usp.hf.training.backend import Backend
-from usp.hf.training.streams import DealtStream, Filled, collated
+from usp.hf.training.streams import DealtStream, LastOfRound, collated, real_rows
 
 
 class _Collator:
@@ -24,6 +23,8 @@ class _Collator:
 
     def __init__(self, collate: Callable[[Any], Any], feed: Callable[..., Iterator[Any]] | None) -> None:
         self.collate, self.usp_feed = collate, feed
+        self.usp_stream: Any = None  # the script's dataset, where several groups share it out
+        self.usp_groups_share: DealtStream | None = None  # what the loader reads in its place
 
     def __call__(self, samples: Any) -> Any:
         return collated(self.collate, samples)
@@ -43,6 +44,7 @@ def prepare_loader(stock: Hook, backend: Backend, data_loader: Any, *args: Any, 
     view = Overlay(accelerator, **groups, dispatch_batches=False, _prepare_device_mesh=lambda: None)
     # By default Accelerate has one process read a stream and deal it out. Here every rank reads it as that one would.
     dealt = accelerator.dispatch_batches is None and isinstance(data_loader.dataset, IterableDataset)
+    stream = data_loader.dataset
     if dealt and hasattr(data_loader.dataset, "n_shards") and not isinstance(data_loader.collate_fn, _Collator):
         # Accelerate would split a stream of `datasets` by its files, and one group could run out before another.
         data_loader = copy.copy(data_loader)
@@ -52,7 +54,9 @@ def prepare_loader(stock: Hook, backend: Backend, data_loader: Any, *args: Any, 
         loader = prepared.base_dataloader
         loader.collate_fn = _Collator(loader.collate_fn, partial(_feed, backend, dealt))
         if dealt and processes.count > 1:
-            vars(loader)["dataset"] = DealtStream.like(loader.dataset)
+            share = DealtStream.like(loader.dataset)
+            loader.collate_fn.usp_stream, loader.collate_fn.usp_groups_share = stream, share
+            loader.__dict__["dataset"], prepared.__dict__["dataset"] = share, stream
         if isinstance(loader.batch_sampler, BatchSampler):  # `join_uneven_inputs` takes every sampler to have it
             vars(loader.batch_sampler).setdefault("even_batches", accelerator.even_batches)
         if isinstance(loader.dataset, IterableDatasetShard) and loader.batch_size is None:  # it yields whole batches
@@ -76,19 +80,12 @@ def _feed(backend: Backend, dealt: bool, batches: Iterator[Any], loader: Any) ->
         if not fetched:
             return
         backend.coming.append(_batch_after(batches))
-        repeats = fetched[0].repeats if isinstance(fetched[0], Filled) else 0
-        if repeats:
+        short_round = fetched[0].round if isinstance(fetched[0], LastOfRound) else None
+        if short_round:
             fetched[0] = fetched[0].item
         if dealt and loader.end_of_dataloader:
-            _count_last_round(loader, fetched[0], groups, repeats)
+            loader.remainder = real_rows(fetched[0], short_round, groups, loader.batch_size is None)
         yield fetched.pop() if backend.in_trainer else add_shift_labels(fetched.pop())
-
-
-def _count_last_round(loader: Any, batch: Any, groups: int, repeats: int) -> None:
-    """So that `gather_for_metrics` drops what is not the stream's own."""
-    with suppress(TypeError, IndexError):  # it holds something other than tensors of rows
-        rows = find_batch_size(batch)
-        loader.remainder = groups * rows - repeats * (rows if loader.batch_size is None else 1)
 
 
 def _batch_after(batches: Any) -> dict[str, Any]:

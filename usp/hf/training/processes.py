@@ -1,5 +1,6 @@
 """To a script, each sequence-parallel group is one process. The value of a group is that of its first rank."""
 
+import io
 import pickle
 import zlib
 from collections.abc import Callable
@@ -16,6 +17,15 @@ from usp.distributed.groups import agreement_of
 from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.dispatch import gather
 from usp.hf.outputs.tensor import ShardedTensor
+
+
+class _ByValue(pickle.Pickler):
+    """Equal objects give equal bytes on every rank, which tensors and sets otherwise do not."""
+
+    def persistent_id(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return fingerprint(gather(x))
+        return repr(sorted(map(repr, x))) if isinstance(x, (set, frozenset)) else None
 
 
 class Processes:
@@ -91,9 +101,9 @@ class Processes:
         """`items` on a group's first rank, and none on the others, which must have the same."""
         if self.first_rank_is_alone:
             return items
-        comparable = tree_map_only(Tensor, lambda x: fingerprint(gather(x)), items)
+        _ByValue(comparable := io.BytesIO()).dump(items)
         place = {"the place in the script": "gather_object"}
-        if len(set(agreement_of(self.group).agree(place, zlib.crc32(pickle.dumps(comparable))))) > 1:
+        if len(set(agreement_of(self.group).agree(place, zlib.crc32(comparable.getvalue())))) > 1:
             raise ValueError(
                 "gather_object takes one value from each sequence-parallel group, since the script split its work with "
                 "accelerator.split_between_processes, but this group's ranks have different ones. To take its first "
