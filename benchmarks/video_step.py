@@ -25,10 +25,19 @@ RANKS, GRID = 8, 28  # a frame has GRID × GRID patches, and a quarter as many t
 
 def make_model(options: argparse.Namespace, device: torch.device) -> Any:
     width, tower_width = 4096 // options.narrower, 1152 // options.narrower
-    text = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4, "vocab_size": 1024}
+    text = {
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": options.layers,
+        "vocab_size": 1024,
+    }
     text |= {"num_attention_heads": max(8, width // 128), "num_key_value_heads": 8}
     tower = {"hidden_size": tower_width, "intermediate_size": 4304 // options.narrower, "out_hidden_size": width}
-    tower |= {"depth": 3, "num_heads": max(1, tower_width // 72), "deepstack_visual_indexes": [1]}
+    tower |= {
+        "depth": max(2, options.layers * 3 // 4),
+        "num_heads": max(1, tower_width // 72),
+        "deepstack_visual_indexes": [1],
+    }
     config = AutoConfig.for_model("qwen3_vl", text_config=text, vision_config=tower, video_token_id=1)
     with device:
         model = AutoModel.from_config(config, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32)
@@ -77,6 +86,7 @@ def measure(model: Any, options: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frames", type=int, default=256, help="a multiple of 16")
+    parser.add_argument("--layers", type=int, default=4, help="of the 36; the tower has 3 for each 4")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--narrower", type=int, default=1, help="divides the widths")
     parser.add_argument("--ulysses-degree", type=int, default=RANKS)
