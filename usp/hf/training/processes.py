@@ -3,7 +3,8 @@
 import io
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,7 @@ from usp.distributed.groups import agreement_of
 from usp.hf.models.fingerprint import fingerprint
 from usp.hf.outputs.dispatch import gather
 from usp.hf.outputs.tensor import ShardedTensor
+from usp.hf.patch import Overlay
 
 
 class _ByValue(pickle.Pickler):
@@ -41,6 +43,16 @@ class Processes:
         self.across = mesh[data_parallel_axes]._flatten("dp").get_group() if self.count > 1 else None
         self.has_split_work = False  # the script's last `split_between_processes` was the accelerator's
         Processes.current = self
+
+    @contextmanager
+    def in_arguments_of(self, trainer: Any) -> Iterator[None]:
+        """Inside, `trainer.args` counts and numbers groups."""
+        before = trainer.args
+        trainer.args = Overlay(before, world_size=self.count, process_index=self.index)
+        try:
+            yield
+        finally:
+            trainer.args = before
 
     def gather(self, data: Any) -> Any:
         """Joins the groups' tensors along their first axis."""

@@ -36,12 +36,10 @@ def adapt_trainer(trainer: Any, processes: Processes) -> None:
     save, load = trainer._save_rng_state, trainer._load_rng_state
 
     def as_one_process(method: Callable[[str], None], folder: str) -> None:
-        before, mode = trainer.args, ParallelMode.DISTRIBUTED if processes.count > 1 else ParallelMode.NOT_PARALLEL
-        trainer.args = Overlay(before, world_size=processes.count, process_index=processes.index, parallel_mode=mode)
-        try:
+        mode = ParallelMode.DISTRIBUTED if processes.count > 1 else ParallelMode.NOT_PARALLEL
+        with processes.in_arguments_of(trainer):
+            trainer.args = Overlay(trainer.args, parallel_mode=mode)  # undone with the rest
             method(folder)
-        finally:
-            trainer.args = before
 
     def save_for_group(folder: str) -> None:
         _before_saving(Path(folder), TRAINERS_FILE, processes)

@@ -71,12 +71,8 @@ def adapt(trainer: Any, backend: Backend) -> None:
 
     def among_groups(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For samplers and losses that take the processes from the trainer's arguments."""
-        before = trainer.args
-        trainer.args = Overlay(before, world_size=backend.processes.count, process_index=backend.processes.index)
-        try:
+        with backend.processes.in_arguments_of(trainer):
             return method(*args, **kwargs)
-        finally:
-            trainer.args = before
 
     trainer.training_step = training_step
     trainer.get_sp_size = lambda: 1  # it stands for DeepSpeed's back end, whose ranks each read a batch
