@@ -75,7 +75,9 @@ IN_CODE = {
     "torch.distributed.tensor._api": "_local_tensor",
     "torch.nn.modules.module": """_forward_hooks _forward_hooks_with_kwargs _forward_pre_hooks
         _forward_pre_hooks_with_kwargs _modules _parameters""",
-    "accelerate.accelerator": "_is_accelerate_prepared _original_forward dispatch_batches",
+    "accelerate.accelerator": "_is_accelerate_prepared _original_forward",
+    "torch.utils.data.dataloader": "_iterator",
+    "accelerate.data_loader": "_non_blocking _update_state_dict adjust_state_dict_for_prefetch state",
     "accelerate.scheduler": "scheduler step",
     "transformers.modeling_utils": "_loss_function",
     "transformers.models.kimi_linear.modeling_kimi_linear": "chunk_kimi_delta_attention",

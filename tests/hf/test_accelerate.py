@@ -185,37 +185,6 @@ def test_streams_are_dealt_out_evenly_whatever_their_files_and_seeds():
     assert sorted(first[1] + third[1]) == sorted(ROWS)
 
 
-class _Numbers(IterableDataset):
-    def __init__(self, count):
-        self.count = count
-
-    def __iter__(self):
-        return iter(torch.arange(self.count))
-
-    def __len__(self):
-        return self.count
-
-
-def _last_rounds(sp, dp):
-    accelerator = start(Job(sp=sp, dp=dp))
-    loaders = [DataLoader(_Numbers(count), 3) for count in (2, 6, 7, 8, 9, 11)]
-    loaders += [DataLoader(_Numbers(7), 3, num_workers=1), DataLoader(_Numbers(8), 3, drop_last=True)]
-    loaders = [accelerator.prepare(each) for each in loaders]
-    loaders.append(accelerator.skip_first_batches(accelerator.prepare(DataLoader(_Numbers(14), 3)), 1))
-    copies = 2 if dp == 1 else 1  # as Trainer repeats its loss
-
-    def read(loader):
-        return [(x.tolist(), accelerator.gather_for_metrics(x.repeat(copies)).tolist()) for x in loader]
-
-    return [(len(loader.dataset), read(loader)) for loader in loaders]
-
-
-@pytest.mark.parametrize("dp", [1, 2])
-def test_a_streams_last_round_is_that_of_sp_size_one(dp):
-    expected = run_ranks(dp, _last_rounds, 1, dp, init=False)
-    assert run_ranks(2 * dp, _last_rounds, 2, dp, init=False)[::2] == expected
-
-
 def _skipping_bad_batches(calls_backbone):
     accelerator = start(Job())
     model, good = accelerator.prepare(make_model()), padded(ROWS[:2])

@@ -125,19 +125,20 @@ def _one_batch_a_group(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any)
     return prepare_loader(stock, backend, *args, **kwargs)
 
 
-@hook("accelerate.data_loader", "DataLoaderShard.__init__")
-def _keep_dealing(stock: Hook, loader: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-    """`skip_first_batches` builds a loader from another's `dataset`, which is the script's whole stream."""
-    if getattr(kwargs.get("collate_fn"), "usp_stream", None) is not dataset:
-        return stock(loader, dataset, *args, **kwargs)
-    stock(loader, kwargs["collate_fn"].usp_groups_share, *args, **kwargs)
-    vars(loader)["dataset"] = dataset
-
-
-@hook("accelerate.data_loader", "DataLoaderShard.__iter__")
+@hook("accelerate.data_loader", "DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
 def _feed_the_group(stock: Hook, loader: Any) -> Any:
-    feed = getattr(loader.collate_fn, "usp_feed", None)
-    return feed(stock(loader), loader) if feed else stock(loader)
+    if (backend := getattr(loader.collate_fn, "usp_backend", None)) is None:
+        return stock(loader)
+    from usp.hf.training.loader import feed
+
+    return feed(stock, backend, loader)
+
+
+@hook("accelerate.data_loader", "DataLoaderDispatcher.__len__")
+def _count_rounds_of_groups(stock: Hook, loader: Any) -> int:
+    if (backend := getattr(loader.collate_fn, "usp_backend", None)) is None:
+        return stock(loader)
+    return stock(Overlay(loader, state=Overlay(loader.state, num_processes=backend.processes.count)))
 
 
 def _groups_as_processes(accelerator: Any) -> Any:

@@ -71,6 +71,7 @@ class Backend:
         self.has_diffusion_model = False
         self.for_evaluation: WeakSet[nn.Module] = WeakSet()
         self.in_trainer = False
+        self.streams_may_end_apart = accelerator.dispatch_batches is False
         self.coming: deque[dict[str, Any]] = deque(maxlen=1)  # batches, as many as the loop fetches at a time
         self.shares_prefixes = self.size > 1 if self.settings.share_prefixes is None else self.settings.share_prefixes
         if self.size == 1:
@@ -193,13 +194,13 @@ class Backend:
 
     def check_streams(self, *, ended: bool) -> None:
         """Raises unless the data has ended for all groups or for none. Only a stream split by its files ends apart."""
-        if self.processes.across is None or self.accelerator.dispatch_batches is not False:
+        if self.processes.across is None or not self.streams_may_end_apart:
             return
         try:
             agreement_of(self.processes.across).agree({"the end of the data": ended})
         except ValueError:
             raise ValueError(
                 "one group's part of the stream ran out before another's, which would wait for it forever. With "
-                "dispatch_batches=False, as SFTTrainer sets it, Accelerate splits a stream by its files: make it one "
-                "file or equally long ones, or load the dataset without streaming"
+                "dispatch_batches=False, as SFTTrainer sets it, or device_placement=False, Accelerate splits a stream "
+                "by its files: make it one file or equally long ones, or load the dataset without streaming"
             ) from None

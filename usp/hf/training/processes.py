@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,6 +31,10 @@ class _ByValue(pickle.Pickler):
         return repr(sorted(map(repr, x))) if isinstance(x, (set, frozenset)) else None
 
 
+def _without_rows(x: Tensor) -> Tensor:
+    return torch.atleast_1d(gather(x))[:0]
+
+
 class Processes:
     """There are `count` groups, and this rank is in number `index`."""
 
@@ -42,6 +47,7 @@ class Processes:
         # One rank of each group: those that have this rank's place in theirs.
         self.across = mesh[data_parallel_axes]._flatten("dp").get_group() if self.count > 1 else None
         self.has_split_work = False  # the script's last `split_between_processes` was the accelerator's
+        self.has_uneven_rows = False  # a stream has given the groups batches of different sizes
         Processes.current = self
 
     @contextmanager
@@ -61,9 +67,12 @@ class Processes:
             x = torch.atleast_1d(self._of_first_rank(x))
             if self.across is None:
                 return x
+            counts = agreement_of(self.across).agree({"gathering": "rows"}, len(x)) if self.has_uneven_rows else []
+            if is_uneven := len(set(counts)) > 1:
+                x = torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])])
             parts = x.new_empty(self.count, *x.shape)
             dist.all_gather(list(parts), x.detach(), group=self.across)
-            return parts.flatten(0, 1)
+            return torch.cat([parts[i, :count] for i, count in enumerate(counts)]) if is_uneven else parts.flatten(0, 1)
 
         return recursively_apply(gather_one, data, error_on_other_type=True)
 
@@ -93,11 +102,12 @@ class Processes:
             recursively_apply(lambda x: x, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
+        is_repeat = self.has_uneven_rows and getattr(GradientState().active_dataloader, "usp_is_repeat", False)
         if not use_gather_object:
-            return stock(input_data)
+            return stock(recursively_apply(_without_rows, input_data) if is_repeat else input_data)
         if any(isinstance(x, ShardedTensor) for x in tree_leaves(input_data)):
             input_data = tree_map_only(ShardedTensor, gather, input_data)
-        return stock(input_data if self.group.rank() == 0 else [], True)
+        return stock(input_data if self.group.rank() == 0 and not is_repeat else [], True)
 
     def gather_object(self, items: list[Any]) -> list[Any]:
         """Joins the groups' lists."""
