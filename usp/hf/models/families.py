@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from usp.hf.models import frames
+from usp.hf.models.batch import tokens_of
 from usp.hf.models.routing import replace_forward
 from usp.hf.patch import replaced
 
@@ -21,16 +23,23 @@ def stock_positions(backbone: Any, batch: Batch) -> Tensor | None:
     """The `position_ids` that the model would derive from the whole batch, where those are more than a count."""
     ids, embeddings = batch.get("input_ids"), getattr(backbone, "embeddings", backbone)
     if hasattr(backbone, "compute_3d_position_ids"):  # multimodal RoPE
-        arguments = {name: batch.get(name) for name in inspect.signature(backbone.compute_3d_position_ids).parameters}
-        arguments.pop("kwargs", None)
-        if ids is not None and "inputs_embeds" in arguments:  # it reads only their shape
-            arguments["inputs_embeds"] = ids.new_empty((*ids.shape, 0), dtype=torch.float32)
-        return backbone.compute_3d_position_ids(**arguments)
+        return _positions_on_three_axes(backbone, batch)
     if hasattr(embeddings, "create_position_ids_from_input_ids"):  # RoBERTa's begin after the id of padding
         if ids is None:
             return embeddings.create_position_ids_from_inputs_embeds(batch["inputs_embeds"], embeddings.padding_idx)
         return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
     return None
+
+
+def _positions_on_three_axes(backbone: Any, batch: Batch) -> Tensor | None:
+    """On the CPU, because the model loops over frames and would wait for a GPU several times in each."""
+    tokens, names = tokens_of(batch), inspect.signature(backbone.compute_3d_position_ids).parameters
+    stand_in = {"inputs_embeds": torch.empty(*tokens.shape[:2], 0)}  # it reads only their shape
+    arguments = {name: stand_in.get(name, batch.get(name)) for name in names if name != "kwargs"}
+    positions = backbone.compute_3d_position_ids(**tree_map_only(Tensor, Tensor.cpu, arguments))
+    if getattr(backbone, "rope_deltas", None) is not None:  # which it keeps for generation
+        backbone.rope_deltas = backbone.rope_deltas.to(tokens.device, non_blocking=True)
+    return positions
 
 
 @dataclass(frozen=True)

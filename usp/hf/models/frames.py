@@ -4,6 +4,7 @@ A frame is the least that a vision tower can encode alone: an image, a tile of o
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -42,15 +43,18 @@ def on_grids(backbone: Any, encoder: Encoder, arguments: dict[str, Any]) -> Fram
     pixels, grid = ("pixel_values", "image_grid_thw")
     if pixels not in arguments:
         pixels, grid = "pixel_values_videos", "video_grid_thw"
-    grids = arguments[grid].repeat_interleave(arguments[grid][:, 0], dim=0)
-    grids[:, 0] = 1
-    costs = grids.prod(-1).tolist()
+    grids = arguments[grid].tolist()
+    sources = [number for number, (steps, *_) in enumerate(grids) for _ in range(steps)]
+    costs = [math.prod(grids[number][1:]) for number in sources]
     ends = [0, *accumulate(costs)]
     # A processor may have added tables for all the frames, which the tower otherwise derives from the grids.
     others = {key: x for key, x in arguments.items() if not key.startswith(("image_", "video_"))}
 
     def encode(start: int, stop: int) -> Any:
-        return encoder(**others | {pixels: arguments[pixels][ends[start] : ends[stop]], grid: grids[start:stop]})
+        # A video's steps stay in one grid, since the tower works out positions for each grid in Python.
+        own = [[steps, *grids[number][1:]] for number, steps in Counter(sources[start:stop]).items()]
+        cut = {pixels: arguments[pixels][ends[start] : ends[stop]], grid: arguments[grid].new_tensor(own)}
+        return encoder(**others | cut)
 
     return Frames(costs, encode)
 
