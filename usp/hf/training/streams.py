@@ -114,14 +114,8 @@ class Dealer:
 
     def _whole(self, batches: list[Any]) -> Share:
         counts = [_rows(batch) for batch in batches]
-        # Trainer repeats its loss for a full batch, however short the last one is.
-        has_a_row_a_sample = {_rows(self.first_round[0]), *counts[:-1]} == {self.loader.batch_size}
-        return Share(
-            batches[self.index % len(batches)],
-            sum(counts) if has_a_row_a_sample else 0,
-            is_uneven=counts != counts[:1] * self.groups,
-            is_repeat=self.index >= len(batches),
-        )
+        is_uneven, is_repeat = counts != counts[:1] * self.groups, self.index >= len(batches)
+        return Share(batches[self.index % len(batches)], 0, is_uneven, is_repeat)
 
 
 def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
