@@ -204,6 +204,40 @@ def test_an_exception_on_one_rank_passes_a_loop_that_skips_bad_batches(calls_bac
     assert sum("raised IndexError" in message for message in messages) == 1
 
 
+def _out_of_memory(*_):
+    raise torch.OutOfMemoryError("no room")
+
+
+def _failing_in_a_bare_backward(way):
+    model, batch = start(Job()).prepare(make_model()), padded(ROWS[:2])
+    inner, stock = model.module, make_model()
+    lone_failure.PATIENCE = timedelta(seconds=2)
+
+    def backward(model, fails):
+        loss = model(**batch).loss
+        if fails:
+            (inner.model.layers[1].mlp.up_proj.weight if way == "in a layer" else loss).register_hook(_out_of_memory)
+        torch.autograd.grad(loss, [*model.parameters()]) if way == "grad" else loss.backward()
+
+    if way == "on the loss":
+        with pytest.raises(torch.OutOfMemoryError), model.no_sync():  # on all ranks, so the loop may go on
+            backward(model, fails=True)
+        if dist.get_rank():
+            with pytest.raises(torch.OutOfMemoryError), usp.hf.unsharded(model):  # no rank waits for this one
+                backward(inner, fails=True)
+        backward(model, fails=False)
+        backward(stock, fails=False)
+        assert relative_error(gradients(inner), gradients(stock)) < 1e-4
+    with suppress(Exception):
+        backward(inner if way == "grad" else model, fails=dist.get_rank() == 1)
+
+
+@pytest.mark.parametrize("way", ["on the loss", "in a layer", "grad"])
+def test_an_exception_on_one_rank_in_a_bare_backward_ends_the_job(way):
+    with pytest.raises(AssertionError, match=r"FailedAlone: rank \d raised"):
+        run_ranks(2, _failing_in_a_bare_backward, way, init=False, timeout=30)
+
+
 def _generating_alone_under_fsdp():
     model, prompt = make_model(), torch.tensor([[5, 6, 7]])
     expected = model.generate(prompt, max_new_tokens=3)

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +24,7 @@ from torch.utils.data import DataLoader
 from transformers import CLIPTextConfig, CLIPTextModel
 
 import usp
+from usp.distributed import lone_failure
 
 
 def lora(**options):
@@ -319,3 +323,29 @@ def _autocast():
 @pytest.mark.slow
 def test_autocast_rounds_no_more_than_twice_as_much_as_one_process():
     run_ranks(2, _autocast)
+
+
+def _skipping_bad_batches(in_backward):
+    (model, inputs), (stock, _) = make("wan"), make("wan")
+    usp.hf.parallelize(model, 1, 2)
+    lone_failure.PATIENCE = timedelta(seconds=2)
+
+    def step(fails):
+        failure = {"side_effect": torch.OutOfMemoryError("no room")}
+        with mock.patch("torch.nn.functional.gelu", **failure) if fails and not in_backward else nullcontext():
+            loss = loss_of(model(**inputs, return_dict=False))
+        if fails:
+            loss.register_hook(lambda _: mock.Mock(**failure)())
+        loss.backward()
+
+    with pytest.raises(torch.OutOfMemoryError):  # on all ranks, so the loop may go on
+        step(fails=True)
+    assert_same(run(model, inputs, average=True), run(stock, inputs))
+    with suppress(Exception):
+        step(fails=dist.get_rank() == 1)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_an_exception_on_one_rank_ends_the_job(in_backward):
+    with pytest.raises(AssertionError, match=r"FailedAlone: rank \d raised"):
+        run_ranks(2, _skipping_bad_batches, in_backward, timeout=30)

@@ -108,6 +108,17 @@ def _around_backward(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -
     return backend.backward(partial(stock, accelerator, *args, **kwargs))
 
 
+@hook("torch.autograd", "_engine_run_backward")
+def _fail_together_in_backward(stock: Hook, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.backward`, `torch.autograd.backward` and `torch.autograd.grad` all end here."""
+    try:
+        return stock(outputs, *args, **kwargs)
+    except Exception as error:
+        if lone_failure := sys.modules.get("usp.distributed.lone_failure"):  # or no model has been sharded
+            lone_failure.end_job_if_backward_failed_alone(outputs, error)
+        raise
+
+
 @hook(ACCELERATOR, "Accelerator._prepare_deepspeed")
 def _hide_from_deepspeed(stock: Hook, accelerator: Any, *args: Any) -> Any:
     if (backend := sharding_backend(accelerator)) is None:

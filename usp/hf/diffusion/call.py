@@ -8,6 +8,7 @@ from torch import Tensor
 
 from usp.attention import USPAttention
 from usp.distributed.collectives import in_backward
+from usp.distributed.lone_failure import mark_as_shared
 from usp.hf.diffusion.sequence import ShardedSequence
 from usp.hf.diffusion.streams import Stream, layout_of
 from usp.hf.models.averaging import VisibleGradients
@@ -71,6 +72,7 @@ class ShardedCall:
         layout = layout_of(self.latent.counts, self.attention)
         if group := layout.process_group():
             self.visible_gradients.end_forward(x)
+            mark_as_shared(x, group)
             in_backward(x, lambda _: self.visible_gradients.average(group))
         return layout.unshard(x.narrow(dim, 0, layout.local_length), dim)
 

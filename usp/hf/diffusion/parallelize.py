@@ -1,5 +1,6 @@
 """`parallelize` for diffusers' transformers, and what happens around each call of one."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.collectives import mean_in_backward
+from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.diffusion.attention import take_over_dispatch
 from usp.hf.diffusion.call import CurrentCall, ShardedCall
 from usp.hf.diffusion.inputs import check_same_inputs
@@ -74,6 +76,7 @@ class Sharding(BaseSharding):
         self.plan_hooks = PlanHooks(self.plan, self.current)
         self.processors = Processors(self.plan, self.current)
         self.scope = ExitStack()  # open for as long as a call lasts
+        self.is_in_groups_pass = False  # then the other ranks would not know of an exception on this one
         self.processors.update(model)
         self.plan_hooks.update(model)
         model.register_forward_pre_hook(self.begin, with_kwargs=True)
@@ -82,6 +85,7 @@ class Sharding(BaseSharding):
     @torch.compiler.disable
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.scope.close()  # after an interrupt, `end` has not run
+        self.is_in_groups_pass = False
         current, attention = self.current, self.attention
         self.scope.callback(current.set, current.call, current.is_running)
         current.set(None)
@@ -90,6 +94,7 @@ class Sharding(BaseSharding):
         self.plan_hooks.update(self.model)
         if attention is None or current.is_unsharded:
             return None
+        self.is_in_groups_pass = attention.size > 1
         check_model(self.model)
         check_call(self.model, self.begin)
         arguments = dict(zip(argument_names(self.model), args, strict=False)) | kwargs
@@ -97,8 +102,10 @@ class Sharding(BaseSharding):
         if (group := attention.group) and attention.size > 1:
             if torch.is_grad_enabled():
                 self.visible_gradients.begin_forward(group)
+            self.is_in_groups_pass = False  # a meeting raises on all ranks
             check_same_inputs(arguments, group)
             share_generators(group, device := _device_of(group), {})
+            self.is_in_groups_pass = True
             self.scope.enter_context(numbers_of_this_rank(attention.rank, device))
             if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves(arguments)):
                 args, kwargs = tree_map_only(Tensor, partial(_with_whole_gradient, group), (args, kwargs))
@@ -109,6 +116,10 @@ class Sharding(BaseSharding):
     @torch.compiler.disable
     def end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self.scope.close()
+        was_in_pass, self.is_in_groups_pass = self.is_in_groups_pass, False
+        error = sys.exc_info()[1] if output is None else None
+        if was_in_pass and isinstance(error, Exception) and self.attention and self.attention.group:
+            end_job_unless_all_failed(self.attention.group, error)
         self.log_kernel(self.attention)
 
     def _sharded_call(self, attention: USPAttention, arguments: dict[str, Any]) -> ShardedCall:

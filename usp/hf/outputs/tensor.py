@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from usp.distributed.autograd_graph import refuse_create_graph
+from usp.distributed.lone_failure import mark_as_shared
 from usp.hf.outputs import collectives
 from usp.hf.outputs.rows import TokenRows
 
@@ -73,6 +74,7 @@ class ShardedTensor(Tensor):
 
 def wrap(local: TokenRows, strides: tuple[int, ...] | None = None) -> ShardedTensor:
     """Differentiable."""
+    mark_as_shared(local.rows, local.token_map.group)
     return _Wrap.apply(local.rows, local, strides) if local.rows.requires_grad else ShardedTensor(local, strides)
 
 
