@@ -164,6 +164,28 @@ def test_the_accelerator_counts_groups():
     assert run_ranks(4, _counts, 2, init=False) == [(first, True), (first, False), (second, False), (second, False)]
 
 
+def _gathering_a_loaders_results(sp):
+    accelerator = start(Job(sp=sp))
+    model, loader = accelerator.prepare(make_model(), DataLoader(ROWS[:8], 2, collate_fn=padded))
+    lengths, logits = [], []
+    for batch in loader:
+        lengths += batch["attention_mask"].sum(1).tolist()
+        with torch.no_grad():
+            logits += [x[0, 0, :3].tolist() for x in gather_object([model(**batch).logits])]
+    lengths, rank, ranks = gather_object(lengths), accelerator.state.process_index, list(range(2 * sp))
+    if sp > 1:
+        with pytest.raises(ValueError, match="this group's ranks have different ones"):
+            gather_object([rank])
+    with accelerator.state.split_between_processes(ranks) as part:
+        assert gather_object(part) == ranks
+    return lengths, torch.tensor(logits)
+
+
+def test_gather_object_has_a_loaders_results_once():
+    expected = run_ranks(2, _gathering_a_loaders_results, 1, init=False)[0]
+    torch.testing.assert_close(run_ranks(4, _gathering_a_loaders_results, 2, init=False), [expected] * 4)
+
+
 def _sp_size_one(wrapper):
     use(wrapper)
     accelerator = Accelerator(cpu=wrapper == "ddp", parallelism_config=ParallelismConfig(sp_backend="usp"))

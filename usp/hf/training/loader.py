@@ -69,7 +69,7 @@ def feed(stock: Hook, backend: Backend, loader: Any) -> Iterator[Any]:
             backend.check_streams(ended=not fetched)
         if not fetched:
             return
-        coming = fetched.pop()
+        coming, backend.processes.has_split_work = fetched.pop(), True
         backend.coming.append(dict(coming) if isinstance(coming, Mapping) else {})
         yield fetched.pop() if backend.in_trainer else add_shift_labels(fetched.pop())
 

@@ -31,6 +31,12 @@ class _ByValue(pickle.Pickler):
         return repr(sorted(map(repr, x))) if isinstance(x, (set, frozenset)) else None
 
 
+def _whole(objects: Any) -> Any:
+    """Before one rank pickles them."""
+    is_sharded = any(isinstance(x, ShardedTensor) for x in tree_leaves(objects))
+    return tree_map_only(ShardedTensor, gather, objects) if is_sharded else objects
+
+
 def _without_rows(x: Tensor) -> Tensor:
     return torch.atleast_1d(gather(x))[:0]
 
@@ -46,7 +52,7 @@ class Processes:
         self.count, self.index = (number // self.group.size() for number in (dist.get_world_size(), dist.get_rank()))
         # One rank of each group: those that have this rank's place in theirs.
         self.across = mesh[data_parallel_axes]._flatten("dp").get_group() if self.count > 1 else None
-        self.has_split_work = False  # the script's last `split_between_processes` was the accelerator's
+        self.has_split_work = False  # among groups, by a loader or the accelerator, and not since among ranks
         self.has_uneven_rows = False  # a stream has given the groups batches of different sizes
         Processes.current = self
 
@@ -105,8 +111,7 @@ class Processes:
         is_repeat = self.has_uneven_rows and getattr(GradientState().active_dataloader, "usp_is_repeat", False)
         if not use_gather_object:
             return stock(recursively_apply(_without_rows, input_data) if is_repeat else input_data)
-        if any(isinstance(x, ShardedTensor) for x in tree_leaves(input_data)):
-            input_data = tree_map_only(ShardedTensor, gather, input_data)
+        input_data = _whole(input_data)
         return stock(input_data if self.group.rank() == 0 and not is_repeat else [], True)
 
     def gather_object(self, items: list[Any]) -> list[Any]:
@@ -123,14 +128,15 @@ class Processes:
         """`items` on a group's first rank, and none on the others, which must have the same."""
         if self.first_rank_is_alone:
             return items
+        items = _whole(items)
         _ByValue(comparable := io.BytesIO()).dump(items)
         place = {"the place in the script": "gather_object"}
         if len(set(agreement_of(self.group).agree(place, zlib.crc32(comparable.getvalue())))) > 1:
             raise ValueError(
                 "gather_object takes one value from each sequence-parallel group, since the script split its work with "
-                "accelerator.split_between_processes, but this group's ranks have different ones. To take its first "
-                "rank's, call accelerator.gather_for_metrics(items, use_gather_object=True); to take every rank's, "
-                "torch.distributed.all_gather_object"
+                "a prepared loader or accelerator.split_between_processes, but this group's ranks have different ones. "
+                "To take its first rank's, call accelerator.gather_for_metrics(items, use_gather_object=True); to take "
+                "every rank's, torch.distributed.all_gather_object"
             )
         return [] if self.group.rank() else items
 
