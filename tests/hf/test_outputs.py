@@ -242,7 +242,14 @@ ALIKE = [
     lambda h: _edited(h.reshape(1, h.shape[1], 6, 8), (slice(None), slice(None), 2)).view(h.shape),
     lambda h: torch.cat(h.chunk(2, dim=-1)[::-1], dim=-1).cumsum(-1) / 4,
     lambda h: F.linear(h.flatten(0, 1), V.diag(), V).view_as(h) + h.new_ones(48),
-    lambda h: torch.zeros(2, *h.shape).__setitem__(0, h.detach()) or h.mean(1).max().item() * 0 + h,
+    lambda h: torch.zeros(2, *h.shape).__setitem__(0, h.detach()) or h,
+    lambda h: (h * 2, h.mean(1).max().item())[0],
+]
+OUTSIDE_TORCH = [
+    lambda h: h / h.norm().item(),
+    lambda h: h.sub_(float(h.detach().mean())) is None or None,
+    lambda h: h - torch.from_numpy(h.detach().numpy().mean(1)),
+    lambda h: torch.tensor(h.detach().numpy().cumsum(1)),
 ]
 
 
@@ -254,9 +261,10 @@ def _hooks_that_change_tokens():
             with each.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h)):
                 each(**batch).loss.backward()
         assert relative_error(gradients(model, average=True), gradients(stock)) < 1e-4
-    for change in BY_POSITION:
+    for change in (*BY_POSITION, *OUTSIDE_TORCH):
+        cause = "as numbers or in NumPy" if change in OUTSIDE_TORCH else r"tokens by (their )?position"
         hook = model.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h))
-        with hook, pytest.raises(ValueError, match=r"tokens by (their )?position"):
+        with hook, pytest.raises(ValueError, match=cause):
             model(**batch)
 
 
@@ -283,10 +291,22 @@ def _hooks_on_heads_and_routers():
 
     seen = []
     torch.testing.assert_close(loss("mixtral", "mlp.gate", look), loss("mixtral", "mlp.gate", look, sharded=False))
-    for family, place, change, tokens in ("mixtral", "mlp.gate", router, 0), ("qwen3", "self_attn.q_norm", heads, 1):
+    for family, place, change, tokens in (
+        ("mixtral", "mlp.gate", router, 0),
+        ("mixtral", "mlp.experts.act_fn", heads, 0),
+        ("qwen3", "self_attn.q_norm", heads, 1),
+    ):
         torch.testing.assert_close(loss(family, place, change(-1)), loss(family, place, change(-1), sharded=False))
         with pytest.raises(ValueError, match="by other tokens"):
             loss(family, place, change(tokens))
+    for by_position in (
+        lambda out: out[1].__setitem__(0, 0.5),
+        lambda out: out[1][:3].mul_(0.5) is None or None,
+        lambda out: (out[0], out[1], out[2][0].expand_as(out[2])),
+        lambda out: (out[0], out[1] * out[1][-1], out[2]),
+    ):
+        with pytest.raises(ValueError, match="by their position"):
+            loss("mixtral", "mlp.gate", by_position)
 
 
 def test_hooks_are_guarded_on_tensors_of_two_and_four_axes():

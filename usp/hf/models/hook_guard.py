@@ -4,6 +4,7 @@ Hooks get their tensors as `LocalActivation`s. Looking at one works, and so does
 """
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -18,15 +19,24 @@ from usp.hf.models.script_code import is_from_script
 
 REMEDY = "Train without usp; or in a Transformers model, pass output_hidden_states=True, which gives whole ones"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
+_IN_PLACE = ("__setitem__", "__ior__", "__iand__", "__ixor__")  # beside the names that end in one underscore
+_LEAVING_TORCH = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__dlpack__")
+
+
+@dataclass
+class _HookCall:
+    attention: USPAttention
+    has_left_torch: bool = False  # it has read values as numbers or in NumPy, so what it makes next may hold them
 
 
 class LocalActivation(Tensor):
     """This rank's tokens, or anything that a hook computed from them."""
 
-    in_hook: ClassVar[list[USPAttention]] = []  # while a hook runs: its model's attention
+    in_hook: ClassVar[list[_HookCall]] = []  # those that are running
     in_model: Tensor  # the plain tensor, on which every operation runs
     meta_tensor: Tensor | None  # shows the token axis, if that is known
     is_hidden_state: bool  # or was computed from one; hooks loop over a router's choices, and may pick from those
+    mixes_tokens: bool  # then it may be looked at, but not go back into the model
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,9 +56,14 @@ class LocalActivation(Tensor):
                 raise ValueError(
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
-            metas = iter(_follow_tokens(func, args, kwargs, result))
-            is_hidden_state = _any_is_hidden_state((args, kwargs))
-            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None), is_hidden_state), result)
+            if cls.in_hook and name in _LEAVING_TORCH and _is_of_tokens(args[0]):
+                cls.in_hook[-1].has_left_torch = True
+            found = _follow_tokens(func, args, kwargs, result)
+            mixes = found is None or _any_mixes_tokens((args, kwargs)) or any(c.has_left_torch for c in cls.in_hook)
+            if mixes:
+                _mark_written_memory(name, args, kwargs, result)
+            metas, marks = iter(found or []), (_any_is_hidden_state((args, kwargs)), mixes)
+            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None), *marks), result)
 
 
 class GuardedHook:
@@ -63,18 +78,27 @@ class GuardedHook:
         if attention is None:
             return self.func(module, *args)
         given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x), x.ndim > 2), args)
-        LocalActivation.in_hook.append(attention)
+        LocalActivation.in_hook.append(call := _HookCall(attention))
+        untouched = {id(x) for x in tree_leaves(given)}
         try:
             result = self.func(module, *given)
         finally:
             LocalActivation.in_hook.pop()
-        given, result = tree_map_only(LocalActivation, _plain, (given, result))
-        if _any_mixes_tokens((given, result)):
+        returned = [x for x in tree_leaves((given, result)) if isinstance(x, Tensor)]
+        is_from_outside = any(id(x) not in untouched and not isinstance(x, LocalActivation) for x in returned)
+        if call.has_left_torch and (is_from_outside or _any_mixes_tokens(returned)):
+            raise ValueError(
+                "a hook inside the model reads one rank's tokens as numbers or in NumPy, and then changes the model's "
+                "tensors, so usp cannot tell whether it treats each token alike. Compute the change in torch, and "
+                "read values for logging after it"
+            )
+        if _any_mixes_tokens(returned):
             raise ValueError(
                 "a hook inside the model changes tokens by their position or by other tokens, as a mean over the "
                 "sequence does, but sees one rank's only. Change each token alike, draw noise with randn_like, and "
                 "take a mean from an earlier pass with output_hidden_states=True; or train without usp"
             )
+        given, result = tree_map_only(LocalActivation, _plain, (given, result))
         for own, copy in zip(args, given, strict=True):
             _take_edits(own, copy)
         return result
@@ -104,11 +128,12 @@ class HookGuard:
                     hooks[key] = GuardedHook(hook, self)
 
 
-def _marked(x: Tensor, meta_tensor: Tensor | None, is_hidden_state: bool) -> Tensor:
+def _marked(x: Tensor, meta_tensor: Tensor | None, is_hidden_state: bool, mixes_tokens: bool = False) -> Tensor:
     if type(x) is not Tensor or x.layout != torch.strided:
         return x
     marked = x.as_subclass(LocalActivation)
-    marked.in_model, marked.meta_tensor, marked.is_hidden_state = x, meta_tensor, is_hidden_state
+    marked.in_model, marked.meta_tensor = x, meta_tensor
+    marked.is_hidden_state, marked.mixes_tokens = is_hidden_state, mixes_tokens
     return marked
 
 
@@ -127,22 +152,32 @@ def _take_edits(own: Any, copy: Any) -> None:
             own[key] = value
 
 
-def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None]:
-    """Returns meta tensors for the results. One that mixes tokens may be looked at, but not go back into the model."""
+def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None] | None:
+    """Returns meta tensors for the results, or None if the operation mixes tokens."""
     try:
-        if not _any_mixes_tokens((args, kwargs)):
-            return token_axis.meta_results(func, args, kwargs, result)
+        return token_axis.meta_results(func, args, kwargs, result)
     except token_axis.PicksTokens:
-        if not _any_is_hidden_state((args, kwargs)):
-            return []
-        raise ValueError(
-            f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
-        ) from None
+        if _any_is_hidden_state((args, kwargs)):
+            raise ValueError(
+                f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
+            ) from None
     except token_axis.MixesTokens:
         pass
-    for storage in _storages(args[0] if func.__name__ == "__setitem__" else result):
-        storage.usp_mixes_tokens = True  # on the memory, so that it holds for every view
-    return []
+    return None
+
+
+def _mark_written_memory(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """As mixing tokens, so that this holds for every view of it. A view alone leaves its memory as it was."""
+    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
+    read = _storages((args, kwargs))
+    new = [storage for storage in _storages(result) if not any(storage is each for each in read)]
+    for storage in new + _storages(args[:1] if is_in_place or kwargs.get("inplace") else kwargs.get("out")):
+        storage.usp_mixes_tokens = True
+
+
+def _is_of_tokens(x: Tensor) -> bool:
+    """As opposed to a vision tower's whole input, or a tensor that a hook has only made alike."""
+    return getattr(x, "meta_tensor", None) is not None or _any_mixes_tokens(x)
 
 
 def _any_is_hidden_state(tree: Any) -> bool:
@@ -150,7 +185,8 @@ def _any_is_hidden_state(tree: Any) -> bool:
 
 
 def _any_mixes_tokens(tree: Any) -> bool:
-    return any(hasattr(storage, "usp_mixes_tokens") for storage in _storages(tree))
+    is_marked = any(getattr(x, "mixes_tokens", False) for x in tree_leaves(tree))
+    return is_marked or any(hasattr(storage, "usp_mixes_tokens") for storage in _storages(tree))
 
 
 def _storages(tree: Any) -> list[Any]:
@@ -164,7 +200,7 @@ def _is_trained_and_whole(x: Any) -> bool:
 
 def _with_whole_gradient(x: Tensor) -> Tensor:
     """A trainable tensor that a hook brings in, such as a steering vector, meets only this rank's tokens."""
-    attention = LocalActivation.in_hook[-1]
+    attention = LocalActivation.in_hook[-1].attention
     if attention.group is None or attention.size == 1 or not _is_trained_and_whole(x):
         return x
     return mean_in_backward(x, attention.group)

@@ -35,12 +35,14 @@ class MixesTokens(Exception):
 def first_meta_tensor(x: Tensor, tokens: int | None) -> Tensor | None:
     """Of a tensor that a hook is given, on a rank with so many `tokens`.
 
-    Hidden states are `[rows, tokens, features]`, a router's `[tokens, experts]` and ids `[1, tokens]`. With four
-    axes, the heads come before or after the tokens.
+    Hidden states are `[rows, tokens, features]`, a router's `[tokens, experts]` and ids `[1, tokens]`. An expert
+    has `[some tokens, features]`. With four axes, the heads come before or after the tokens.
     """
     are_ids = x.shape[:1] == (1,) and not x.is_floating_point()
     possible = {2: [1 if are_ids else 0], 4: [1, 2]}.get(x.ndim, [])
     axes = [1] if x.ndim == 3 else [axis for axis in possible if x.shape[axis] == tokens]
+    if x.ndim == 2 and x.is_floating_point() and tokens is not None:
+        axes = [0]
     return _meta_like(x, (*x.shape[: axes[0]], TOKENS, *x.shape[axes[0] + 1 :])) if len(axes) == 1 else None
 
 
