@@ -8,11 +8,12 @@ import pytest
 import torch
 from hf_jobs import update, weights
 from hf_loops import Job, one_process, train
-from hf_models import documents, relative_error
+from hf_models import documents, make_model, packed, relative_error
 from hf_trainers import Script
 from ranks import run_ranks
 
 import usp
+from usp.distributed.groups import agreement_of
 from usp.hf.models import first_batch
 from usp.hf.models.batch import Shard
 from usp.hf.models.fingerprint import RUN, fingerprint
@@ -161,3 +162,17 @@ class WithDropout(Job):
 def test_given_settings_and_dropout_keep_the_mesh(job):
     for _, planned, meshes in run_ranks(2, train_with_open_degrees, job, init=False):
         assert not planned and len(set(meshes)) == 1
+
+
+def meetings_before_attention():
+    model, counts = make_model(), []
+    agreement = agreement_of(usp.hf.parallelize(model, 1, 2).group)
+    model.model.layers[1].register_forward_pre_hook(lambda *_: counts.append(agreement.progress[0] - before))
+    for step in range(4):
+        before = agreement.progress[0]
+        model(**packed(documents([9 + step, 20]))).loss.backward()
+    return counts
+
+
+def test_ranks_meet_once_before_a_steps_layers():
+    assert [counts[2:] for counts in run_ranks(2, meetings_before_attention)] == [[1, 1]] * 2

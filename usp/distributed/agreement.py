@@ -77,18 +77,21 @@ class Agreement:
     def enter_call(self, call: CallDescription) -> int:
         """Before a call that communicates. Returns its number, for `enter_backward`."""
         is_recompute = torch._C._current_graph_task_id() >= 0
-        is_new = call.documents not in self.documents
-        begins_step = is_new or (self.has_run_backward and not is_recompute)
-        if begins_step:
+        if begins_step := self._begins_step(call.documents):
             self.agree(call.fields | {"whether this is a recompute": is_recompute})
-            self.has_run_backward, self.position = False, 0
-        if is_new:
-            self._remember(call.documents)
+            self.enter_batch(call.documents)
         # Each batch has other documents, so history knows them by their age.
         event = call.options, self.documents_seen - self.documents[call.documents], is_recompute
         if not (begins_step or self._goes_on(event)):
             self._meet_and_learn(event, call.fields | {"whether this is a recompute": is_recompute})
         return self._entered(event, call.differentiable)
+
+    def enter_batch(self, documents: str) -> None:
+        """Right after a meeting in which the ranks compared `documents`. Their first call then needs no other."""
+        if self._begins_step(documents):
+            self.has_run_backward, self.position = False, 0
+        if documents not in self.documents:
+            self._remember(documents)
 
     def enter_unpredictable_call(self, fields: Fields, own: Any) -> tuple[int, list[Any]]:
         """Before a call for which the ranks need each other's `own`. Also returns those."""
@@ -159,6 +162,10 @@ class Agreement:
             if name in fields and json.dumps(fields[name]) != json.dumps(usual):
                 return f"Ranks disagree on {name}: rank {rank} has {fields[name]}, where others have {usual}."
         return f"Rank {rank} has other documents than the rest of its group, or makes other calls."
+
+    def _begins_step(self, documents: str) -> bool:
+        is_recompute = torch._C._current_graph_task_id() >= 0
+        return documents not in self.documents or (self.has_run_backward and not is_recompute)
 
     def _goes_on(self, event: Event) -> bool:
         """Whether history predicts this call, so that it needs no meeting."""

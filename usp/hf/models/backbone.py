@@ -180,8 +180,10 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
     if token_map.group and torch.is_grad_enabled():
         sharding.visible_gradients.begin_forward(token_map.group)
     if token_map.group:
+        documents = shard.layout.handle.value.summary
         with explaining_different_batches():
-            share_generators(token_map.group, device, {"batch": shard.digest})
+            share_generators(token_map.group, device, {"batch": shard.digest, "the layout's documents": documents})
+        agreement_of(token_map.group).enter_batch(documents)
         sharding.is_in_groups_pass = True
     if not local_tensors:  # such as trainable embeddings or pixels
         trained = {
