@@ -1,4 +1,4 @@
-"""Compares the planner's compute time, bytes and memory with a replay on one GPU. It needs no GPU itself.
+"""Compares the planner's time, bytes and memory with a replay on one GPU. It needs no GPU itself.
 
     usp bench --libraries usp --json replay.json
     python benchmarks/planner_replay.py replay.json
@@ -65,9 +65,12 @@ def main():
             if (c := predict(work, row, preset, measured)) is None:
                 print(f"{work['name']:<30}{row['kernel']:<12}no figures for this kernel")
                 continue
-            error = c.compute_time * 1e3 / (row["forward_ms"] + row["backward_ms"]) - 1
+            predicted = (
+                (c.forward_time, c.backward_time) if report.get("links") else (c.forward_compute, c.backward_compute)
+            )
+            error = sum(predicted) * 1e3 / (row["forward_ms"] + row["backward_ms"]) - 1
             errors.setdefault(row["kernel"], []).append(abs(error))
-            pairs = (c.forward_compute, row["forward_ms"]), (c.backward_compute, row["backward_ms"])
+            pairs = zip(predicted, (row["forward_ms"], row["backward_ms"]), strict=True)
             times = "".join(f"{f'{seconds * 1e3:.2f} / {ms:.2f}':>19}" for seconds, ms in pairs)
             sent = c.sent_bytes / c.grid.size / row["sent_bytes"] if row["sent_bytes"] else 1
             memory = (c.memory_bytes - input_bytes(work)) / row["peak_bytes"] if row["peak_bytes"] else float("nan")

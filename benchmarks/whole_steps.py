@@ -3,6 +3,7 @@
     python benchmarks/whole_steps.py wide     # one group of 64, against eight groups of 8 on DeepSpeed's Ulysses
     python benchmarks/whole_steps.py node     # one document of 128K on 8 ranks, against the same peer
     python benchmarks/whole_steps.py short    # 4K tokens a rank in short documents, against one GPU with no usp
+    python benchmarks/whole_steps.py host     # how long a GPU waits for its host, in a group of 512 with 8M tokens
 
 The model has `--layers` of the 32, and the same share of the vocabulary. Each result is a line of JSON. `predicted_ms`
 is the planner's, for the same batches.
@@ -17,6 +18,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity
 from transformers import AttentionInterface, LlamaConfig
 
 from usp.attention import preparation
@@ -28,6 +30,7 @@ from usp.schedule.mask import CAUSAL, Mask
 from usp.tools.bench import blocks, step_methods, steps
 from usp.tools.bench.links import NODE, LinkRates
 from usp.tools.bench.methods import whole_input
+from usp.tools.bench.replay import replayed
 from usp.tools.bench.run import kernels
 from usp.tools.bench.workloads import K, Workload
 
@@ -112,9 +115,30 @@ def short(options: argparse.Namespace) -> None:
     report(job, [*(steps.Method("usp", grid) for grid in grids), steps.Method("deepspeed", Grid(NODE, 1))])
 
 
+def host(options: argparse.Namespace) -> None:
+    """Links are all but free, so that the GPU is idle only for the host's work and the ranks' meetings."""
+    job, grid = make_job(mixes(128 * K)["(6.4, 1.9)"], 128 * K, 512, options), Grid(NODE, 512 // NODE)
+    with replayed(grid.size, grid.size // 2, LinkRates(1e6, 1e6)):
+        model = step_methods.build(job.config, DEVICE, torch.bfloat16, CUDA)
+        batches = steps.busiest_batches(job, steps.Method("usp", grid))
+        times = steps.step_times(job, model, step_methods.with_usp(model, grid), batches, False)
+        for _ in range(steps.WARM_UP):
+            next(times)
+        with torch.profiler.profile(activities=[ProfilerActivity.CUDA if CUDA else ProfilerActivity.CPU]) as profile:
+            ms = statistics.mean(times)
+    kernels_us = sum(event.time_range.elapsed_us() for event in profile.events() if on_gpu(event))
+    idle = ms - kernels_us / 1e3 / options.steps
+    print(json.dumps({"mean_ms": round(ms, 1), "gpu_idle_ms": round(idle, 1), "share": round(idle / ms, 4)}))
+
+
+def on_gpu(event: Any) -> bool:
+    """A kernel or a copy of the step's own, and not one that stands for a link."""
+    return event.device_type == DeviceType.CUDA and not event.is_user_annotation and event.name != "_spin"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["wide", "node", "short"])
+    parser.add_argument("case", choices=["wide", "node", "short", "host"])
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--warm-up", type=int, default=steps.WARM_UP)

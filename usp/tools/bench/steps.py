@@ -128,7 +128,7 @@ def _measure_rank(job: Job, method: Method, on_real_ranks: bool) -> Tensor:
     size, model = method.grid.size, step_methods.build(job.config, job.device, DTYPE, job.liger)
     own = [shares[dist.get_rank() // size] for shares in _all_shares(job, method)] if on_real_ranks else None
     step = _step(model, method, job.peer_kernel)
-    times = list(_times(job, model, step, own or busiest_batches(job, method), on_real_ranks))[WARM_UP:]
+    times = list(step_times(job, model, step, own or busiest_batches(job, method), on_real_ranks))[WARM_UP:]
     peak = torch.cuda.max_memory_allocated() if job.device.type == "cuda" else 0
     return torch.tensor([*times, peak], dtype=torch.float64)
 
@@ -159,7 +159,8 @@ def _flops(job: Job, lengths: list[int]) -> float:
     return sum(job.flops_a_token * n + job.flops_a_pair * n * n / 2 for n in lengths)
 
 
-def _times(job: Job, model: Any, step: Step, batches: list[list[int]], on_real_ranks: bool) -> Iterator[float]:
+def step_times(job: Job, model: Any, step: Step, batches: list[list[int]], on_real_ranks: bool) -> Iterator[float]:
+    """Runs a step on each batch of lengths, and yields its ms."""
     cuda = job.device.type == "cuda"
     packs = (Pack.of(_documents(job, lengths, number)) for number, lengths in enumerate([*batches, batches[0]]))
     for number, (pack, following) in enumerate(pairwise(packs)):
