@@ -22,8 +22,8 @@ TABLES_OF_PATCHES = ("_WRAPPED", "_STAND_INS", "SEAMS")
 
 def hooks():
     with mock.patch.object(patch, "_pending", defaultdict(list)) as registry:
-        for file in ("hooks.py", "trl_hooks.py"):
-            runpy.run_path(ROOT / "usp/hf" / file)
+        for file in (*(ROOT / "usp/hf/hooks").glob("*.py"), ROOT / "usp/hf/trl_hooks.py"):
+            runpy.run_path(file)
     return [(module, path) for module, found in registry.items() for path, _ in found]
 
 
