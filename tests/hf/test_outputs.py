@@ -22,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import usp
+from usp.distributed import lone_failure
 from usp.hf.outputs import collectives
 
 PADDED, PACKED = padded(documents([17, 5, 30])), packed(documents([9, 31]))
@@ -119,7 +120,9 @@ def _read_alone(then):
         with pytest.raises(ValueError, match="Compute the value on every rank"):
             output.logits.argmax(-1)
     elif then != "silence":
-        with pytest.raises(ValueError, match=r"read the model's outputs alike|do not all call the model"):
+        lone_failure.PATIENCE = timedelta(seconds=2)
+        kind = lone_failure.FailedAlone if then == "backward" else ValueError
+        with pytest.raises(kind, match=r"read the model's outputs alike|do not all call the model"):
             output.loss.backward() if then == "backward" else model(**PACKED)
 
 
