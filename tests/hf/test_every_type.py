@@ -109,10 +109,11 @@ def test_a_tested_name_does_not_vouch_for_what_is_inside():
     model.model.layers[1].mlp = Fault(convolution)
     with pytest.raises(ValueError, match="differs from its stock self"):
         usp.hf.parallelize(model)
-    model = make_model()
-    model.model.layers[1].mlp.forward = convolution
-    with pytest.raises(ValueError, match="differs from its stock self"):
-        usp.hf.parallelize(model)
+    for place in ("mlp", "input_layernorm"):  # a norm's class asks for a kernel from the Hub
+        model = make_model()
+        model.model.layers[1].get_submodule(place).forward = convolution
+        with pytest.raises(ValueError, match="differs from its stock self"):
+            usp.hf.parallelize(model)
     config = tiny_config("image-text", "llava")
     config.text_config = tiny_config("causal", "minimax")
     with pytest.raises(ValueError, match="differs from its stock self"):

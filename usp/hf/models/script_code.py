@@ -58,7 +58,13 @@ def _described(forward: Any) -> str:
 
 def is_patched(module: nn.Module) -> bool:
     """On this instance, and not with a kernel from the Hub that its class asks for."""
-    return "forward" in vars(module) and is_from_script(module.forward) and not hasattr(module, "kernel_layer_name")
+    return "forward" in vars(module) and is_from_script(module.forward) and not _has_hub_kernel(module)
+
+
+def _has_hub_kernel(module: nn.Module) -> bool:
+    """`kernelize` binds another layer class's `forward` to the module."""
+    is_bound = inspect.ismethod(module.forward)
+    return hasattr(module, "kernel_layer_name") and is_bound and module.forward.__qualname__.endswith(".forward")
 
 
 def has_script_hook(module: nn.Module, *, in_backward_too: bool = False) -> bool:
