@@ -246,12 +246,25 @@ def _generating_alone_under_fsdp():
     for part in model.model.layers[0], model:
         fully_shard(part)
     assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)
-    with pytest.raises(ValueError, match=r"all of them have to generate|reached wait_for_everyone"):
+    with pytest.raises(ValueError, match=r"all have to generate|reached wait_for_everyone"):
         accelerator.wait_for_everyone() if dist.get_rank() else model.generate(prompt, max_new_tokens=3)
 
 
 def test_generating_on_one_rank_raises_where_fsdp2_has_split_the_weights():
     run_ranks(2, _generating_alone_under_fsdp, init=False, timeout=60)
+
+
+def _generating_alone_under_zero3():
+    model, prompt = make_model(), torch.tensor([[5, 6, 7]])
+    expected, accelerator = model.generate(prompt, max_new_tokens=3), start(Job("zero3"))
+    accelerator.prepare(model, torch.optim.SGD(model.parameters()), DataLoader(ROWS, 2, collate_fn=padded))
+    assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)
+    with pytest.raises(ValueError, match=r"all have to generate|reached wait_for_everyone"):
+        accelerator.wait_for_everyone() if dist.get_rank() else model.generate(prompt, max_new_tokens=3)
+
+
+def test_generating_on_one_rank_raises_where_zero3_has_split_the_weights():
+    run_ranks(2, _generating_alone_under_zero3, init=False, timeout=60)
 
 
 def _from_a_prepared_config():

@@ -36,15 +36,15 @@ class BaseSharding:
         log(f"{name}: ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}, {source}")
 
     def meet_if_weights_are_split(self, model: nn.Module) -> None:
-        """Before an unsharded call, in which a rank that was alone would wait for FSDP2's shards for ever."""
+        """Before an unsharded call, in which a rank that was alone would wait for the weights' shards for ever."""
         group = self.attention.group if self.attention and self.attention.size > 1 else None
-        if group is None or not any(is_split_over(weight, group) for weight in model.parameters()):
+        if group is None or not any(is_split_over(x, group) or _is_partitioned(x) for x in model.parameters()):
             return
         try:
             agreement_of(group).agree({"the place in the script": "an unsharded call"})
         except ValueError as error:
             raise ValueError(
-                "FSDP2 has spread the weights over the ranks, so all of them have to generate or sample, even inside "
+                "FSDP2 or ZeRO-3 has spread the weights over the ranks, so all have to generate or sample, even inside "
                 f"usp.hf.unsharded: make the call on every rank, and use the main process's result ({error})"
             ) from None
 
@@ -52,3 +52,8 @@ class BaseSharding:
         if not self.kernel_logged and attention and attention.kernel_name:
             self.kernel_logged = True
             log(f"attention runs on the {attention.kernel_name} kernel")
+
+
+def _is_partitioned(weight: nn.Parameter) -> bool:
+    """By ZeRO-3, and not gathered for now, as a script may do before it generates on one rank."""
+    return hasattr(weight, "ds_status") and weight.ds_status.name != "AVAILABLE"
