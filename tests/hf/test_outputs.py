@@ -462,6 +462,13 @@ def _unaveraged_in_other_ways():
         model.requires_grad_(False).model.norm.forward = lambda x, stock=model.model.norm.forward: stock(x) * scale
         return [scale]
 
+    def behind_a_reentrant_checkpoint(model):
+        scale, mlp = torch.ones(48, requires_grad=True), model.requires_grad_(False).model.layers[0].mlp
+        mlp.forward = lambda x, stock=mlp.forward: stock(x) * scale
+        model.train().gradient_checkpointing_enable({"use_reentrant": True})
+        model.enable_input_require_grads()
+        return [scale]
+
     def over_another_mesh(model):
         return list(
             fully_shard(model, mesh=init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "sp"))["dp"]).parameters()
@@ -475,9 +482,17 @@ def _unaveraged_in_other_ways():
         model(**PACKED).loss.backward()
         torch.nn.utils.clip_grad_norm_(clipped, 1e-3)
 
-    for stepped in (outside_the_model, over_another_mesh, sparse, lambda model: [model.lm_head.weight]):
+    for stepped in (
+        outside_the_model,
+        behind_a_reentrant_checkpoint,
+        over_another_mesh,
+        sparse,
+        lambda model: [model.lm_head.weight],
+    ):
         model = copy.deepcopy(parallel())
         weights = stepped(model)
+        if stepped in (outside_the_model, behind_a_reentrant_checkpoint):
+            usp.hf.parallelize(model)  # which compares the patch with one process
         with pytest.raises(ValueError, match="nothing has averaged it"):
             torch.optim.SGD(weights).step(partial(closure, model, [] if stepped is sparse else weights))
 

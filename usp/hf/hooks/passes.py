@@ -16,8 +16,10 @@ def _around_backward(stock: Hook, accelerator: Any, *args: Any, **kwargs: Any) -
 
 
 @hook("torch.autograd", "_engine_run_backward")
-def _fail_together_in_backward(stock: Hook, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _watch_backward(stock: Hook, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """`Tensor.backward`, `torch.autograd.backward` and `torch.autograd.grad` all end here."""
+    if step_check := sys.modules.get("usp.hf.models.step_check"):
+        step_check.note_recomputed_tensors(outputs)
     try:
         return stock(outputs, *args, **kwargs)
     except Exception as error:

@@ -4,7 +4,7 @@ It is every step, since a script may unfreeze a weight or leave DDP's wrapper at
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -30,6 +30,10 @@ class _Trained:
 
     group: dist.ProcessGroup
     used: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # the trainable tensors that its layers used
+    notes_recomputes: bool = False  # in this pass
+
+    def note(self, outputs: list[Tensor]) -> None:
+        self.used.update((tensor, True) for tensor in leaves_behind(outputs, stops_at=is_mean_in_backward))
 
 
 trained_models: WeakKeyDictionary[nn.Module, _Trained] = WeakKeyDictionary()
@@ -37,15 +41,22 @@ _checked: set[int] = set()  # the weights that have been compared since the last
 
 
 def begin_pass(model: nn.Module, group: dist.ProcessGroup) -> None:
-    trained_models.setdefault(model, _Trained(group)).group = group
+    trained = trained_models.setdefault(model, _Trained(group))
+    trained.group, trained.notes_recomputes = group, False
     _checked.clear()
 
 
 def note_trainable_tensors(model: nn.Module, output: Tensor) -> None:
     """Those behind a shard. A patched `forward` or an attention processor may bring in some that no model holds."""
-    trained_models[model].used.update(
-        (tensor, True) for tensor in leaves_behind([output], stops_at=is_mean_in_backward)
-    )
+    trained_models[model].note([output])
+    trained_models[model].notes_recomputes = True
+
+
+def note_recomputed_tensors(outputs: Iterable[Any]) -> None:
+    """Before any backward. A reentrant checkpoint shows its part of the graph only in one that runs inside another."""
+    for trained in trained_models.values():
+        if trained.notes_recomputes and torch._C._current_graph_task_id() >= 0:
+            trained.note([x for x in outputs if isinstance(x, Tensor)])
 
 
 @cache
