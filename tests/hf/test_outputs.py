@@ -233,6 +233,8 @@ BY_POSITION = [
     lambda h: h - h.cpu().mean(1, keepdim=True),
     lambda h: h / h.norm(),
     lambda h: (h @ h.mT) @ h,
+    lambda h: h + _edited(h.new_zeros(h.shape), (slice(None), -1)),
+    lambda h: h + _edited(h.new_zeros(h.shape[1]), -1)[:, None],
     lambda h: h.roll(1, 1),
     lambda h: h.cumsum(-2),
     lambda h: h[0].sub_(h.mean(1)) is None or None,
@@ -246,10 +248,12 @@ ALIKE = [
     lambda h: torch.cat(h.chunk(2, dim=-1)[::-1], dim=-1).cumsum(-1) / 4,
     lambda h: F.linear(h.flatten(0, 1), V.diag(), V).view_as(h) + h.new_ones(48),
     lambda h: torch.zeros(2, *h.shape).__setitem__(0, h.detach()) or h,
-    lambda h: (h * 2, h.mean(1).max().item())[0],
+    lambda h: (h * 2, h.mean(1).max().item())[0].to(h.dtype),
+    lambda h: h + _edited(h.new_zeros(h.shape), (..., 3)),
 ]
 OUTSIDE_TORCH = [
     lambda h: h / h.norm().item(),
+    lambda h: h / 2 if h.abs().max() > 0 else h,
     lambda h: h.sub_(float(h.detach().mean())) is None or None,
     lambda h: h - torch.from_numpy(h.detach().numpy().mean(1)),
     lambda h: torch.tensor(h.detach().numpy().cumsum(1)),
@@ -292,8 +296,12 @@ def _hooks_on_heads_and_routers():
     def look(out):
         seen.extend([*map(int, out[2].flatten()), out[1][torch.where(out[2] == 0)].mean()])
 
+    def boost(out):
+        out[1][torch.where(out[2] == 1)] *= 2
+
     seen = []
-    torch.testing.assert_close(loss("mixtral", "mlp.gate", look), loss("mixtral", "mlp.gate", look, sharded=False))
+    for change in look, boost:
+        torch.testing.assert_close(*(loss("mixtral", "mlp.gate", change, sharded) for sharded in (True, False)))
     for family, place, change, tokens in (
         ("mixtral", "mlp.gate", router, 0),
         ("mixtral", "mlp.experts.act_fn", heads, 0),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,7 +21,7 @@ from usp.hf.models.script_code import is_from_script
 REMEDY = "Train without usp; or in a Transformers model, pass output_hidden_states=True, which gives whole ones"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
 _IN_PLACE = ("__setitem__", "__ior__", "__iand__", "__ixor__")  # beside the names that end in one underscore
-_LEAVING_TORCH = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__dlpack__")
+_LEAVING_TORCH = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__dlpack__")
 
 
 @dataclass
@@ -58,12 +59,9 @@ class LocalActivation(Tensor):
                 )
             if cls.in_hook and name in _LEAVING_TORCH and _is_of_tokens(args[0]):
                 cls.in_hook[-1].has_left_torch = True
-            found = _follow_tokens(func, args, kwargs, result)
-            mixes = found is None or _any_mixes_tokens((args, kwargs)) or any(c.has_left_torch for c in cls.in_hook)
-            if mixes:
-                _mark_written_memory(name, args, kwargs, result)
-            metas, marks = iter(found or []), (_any_is_hidden_state((args, kwargs)), mixes)
-            return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None), *marks), result)
+                if isinstance(result, np.ndarray):  # which shares the model's memory
+                    result.flags.writeable = False
+            return _marked_results(name, func, args, kwargs, result)
 
 
 class GuardedHook:
@@ -89,8 +87,8 @@ class GuardedHook:
         if call.has_left_torch and (is_from_outside or _any_mixes_tokens(returned)):
             raise ValueError(
                 "a hook inside the model reads one rank's tokens as numbers or in NumPy, and then changes the model's "
-                "tensors, so usp cannot tell whether it treats each token alike. Compute the change in torch, and "
-                "read values for logging after it"
+                "tensors, so usp cannot tell whether it treats each token alike. Compute the change in torch, with "
+                "torch.where in place of an `if`, and check or log values after it"
             )
         if _any_mixes_tokens(returned):
             raise ValueError(
@@ -152,6 +150,17 @@ def _take_edits(own: Any, copy: Any) -> None:
             own[key] = value
 
 
+def _marked_results(name: str, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    found = _follow_tokens(func, args, kwargs, result)
+    if name.startswith("new_") and not found and not any(isinstance(x, LocalActivation) for x in args[1:]):
+        return result  # as if torch.zeros had made it
+    may_hold_values = name not in token_axis.MOVING and any(call.has_left_torch for call in LocalActivation.in_hook)
+    if mixes_tokens := found is None or may_hold_values or _any_mixes_tokens((args, kwargs)):
+        _mark_written_memory(name, args, kwargs, result)
+    metas, is_hidden_state = iter(found or []), _any_is_hidden_state((args, kwargs))
+    return tree_map_only(Tensor, lambda x: _marked(x, next(metas, None), is_hidden_state, mixes_tokens), result)
+
+
 def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> list[Tensor | None] | None:
     """Returns meta tensors for the results, or None if the operation mixes tokens."""
     try:
@@ -161,6 +170,8 @@ def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
             raise ValueError(
                 f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
             ) from None
+        if any(isinstance(x, LocalActivation) and x.meta_tensor is None for x in tree_leaves(args[1:])):
+            return []  # by indices that it found in the data, as with `torch.where`
     except token_axis.MixesTokens:
         pass
     return None

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 TOKENS = 10007  # a prime
 _PICKING = ("__getitem__", "narrow", "select", "index_select", "split", "chunk", "unbind")
-_MOVING = ("to", "cpu", "cuda", "pin_memory", "type", "type_as")
+MOVING = ("to", "cpu", "cuda", "pin_memory", "type", "type_as")
 _RESHAPING = ("view", "reshape", "view_as", "reshape_as")
 # Those whose results' shapes do not tell. Each has the place of its axis among the arguments, and the default.
 _ALONG_AN_AXIS: dict[str, tuple[int, int | None]] = {
@@ -53,12 +53,15 @@ def meta_results(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
     if name in ("__setitem__", "index_put"):  # only the place counts
         func, name, args, kwargs, result = Tensor.__getitem__, "__getitem__", args[:2], {}, args[0]
     operands, results = _tensors((args, kwargs)), _tensors(result)
-    if not results or name.startswith("new_") or all(getattr(x, "meta_tensor", None) is None for x in operands):
+    if not results or all(getattr(x, "meta_tensor", None) is None for x in operands):
         return []
-    if name in _RESHAPING or (name in _MOVING and len(results) == 1):
+    if name.startswith("new_"):
+        is_alike = results[0].shape == operands[0].shape and name != "new_tensor"
+        return [_meta_like(results[0], _as_meta_tensor(operands[0]).shape)] if is_alike else []
+    if name in _RESHAPING or (name in MOVING and len(results) == 1):
         if (meta_tensor := getattr(operands[0], "meta_tensor", None)) is None:
             return []
-        if name in _MOVING or (meta_tensor := _reshaped(meta_tensor, operands[0], results[0])) is not None:
+        if name in MOVING or (meta_tensor := _reshaped(meta_tensor, operands[0], results[0])) is not None:
             return [_meta_like(results[0], meta_tensor.shape)]
     args, kwargs = tree_map_only(Tensor, _as_meta_tensor, (args, kwargs))
     kwargs.pop("device", None)
