@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -176,3 +177,17 @@ def meetings_before_attention():
 
 def test_ranks_meet_once_before_a_steps_layers():
     assert [counts[2:] for counts in run_ranks(2, meetings_before_attention)] == [[1, 1]] * 2
+
+
+def disagreeing_after_some_steps():
+    model, batch = make_model(), packed(documents([9, 20]))
+    usp.hf.parallelize(model, 1, 2)
+    for name, mode in (("grad mode", torch.set_grad_enabled), ("autocast", partial(torch.autocast, "cpu", None))):
+        for _ in range(3):
+            model(**batch).loss.backward()
+        with mode(torch.distributed.get_rank() == 0), pytest.raises(ValueError, match=f"disagree on {name}"):
+            model(**batch, use_cache=False)
+
+
+def test_that_meeting_compares_the_modes_too():
+    run_ranks(2, disagreeing_after_some_steps, timeout=30)

@@ -181,8 +181,10 @@ def _shard_inputs(backbone: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any]
         sharding.visible_gradients.begin_forward(token_map.group)
     if token_map.group:
         documents = shard.layout.handle.value.summary
+        modes = {"grad mode": torch.is_grad_enabled(), "autocast": torch.is_autocast_enabled(device.type)}
+        agreed = {"batch": shard.digest, "the layout's documents": documents, "training": backbone.training, **modes}
         with explaining_different_batches():
-            share_generators(token_map.group, device, {"batch": shard.digest, "the layout's documents": documents})
+            share_generators(token_map.group, device, agreed)
         agreement_of(token_map.group).enter_batch(documents)
         sharding.is_in_groups_pass = True
     if not local_tensors:  # such as trainable embeddings or pixels

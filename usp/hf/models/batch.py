@@ -157,9 +157,9 @@ def explaining_different_batches() -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(
-            f"the ranks of one sequence-parallel group hold different batches, or do not all call the model ({error}) "
-            "Give them the same dataset and sampler (no DistributedSampler over all ranks), and seed any generator "
-            "that the data pipeline owns. On one rank alone, use usp.hf.unsharded"
+            "the ranks of one sequence-parallel group hold different batches, or do not all call the model alike "
+            f"({error}) Give them the same dataset and sampler (no DistributedSampler over all ranks), and seed any "
+            "generator that the data pipeline owns. On one rank alone, use usp.hf.unsharded"
         ) from None
 
 
