@@ -24,6 +24,11 @@ class _Numbers(IterableDataset):
         return self.count
 
 
+class _Shuffled(_Numbers):
+    def __iter__(self):
+        return iter(torch.randperm(self.count).tolist())
+
+
 def _rows(numbers):
     return {"x": torch.tensor(numbers)}
 
@@ -60,8 +65,8 @@ def _as_accelerate_deals(sp, dp):
             found.append((batch["x"].tolist(), gathered.tolist(), loader.end_of_dataloader, torch.rand(()).item()))
         return found
 
-    def prepared(count, size=3, collate_fn=_rows, **options):
-        return accelerator.prepare(DataLoader(_Numbers(count), size, collate_fn=collate_fn, **options))
+    def prepared(count, size=3, collate_fn=_rows, kind=_Numbers, **options):
+        return accelerator.prepare(DataLoader(kind(count), size, collate_fn=collate_fn, **options))
 
     loaders = {f"{count} samples": prepared(count) for count in (2, 6, 7, 8, 9, 11, 13)}
     loaders |= {f"{count} among workers": prepared(count, num_workers=2) for count in (12, 13, 22)}
@@ -82,7 +87,12 @@ def _as_accelerate_deals(sp, dp):
     accelerator.dataloader_config.split_batches = False
     files = datasets.Dataset.from_dict({"x": range(7)}).to_iterable_dataset(2).shuffle(seed=0, buffer_size=4)
     loader = accelerator.prepare(DataLoader(files, 2, collate_fn=_from_datasets))
-    return found | {"shuffled files": (read(loader), read(loader))}
+    found["shuffled files"] = read(loader), read(loader)
+    accelerator.dataloader_config.use_stateful_dataloader = True  # which starts reading as it is prepared
+    for workers in (0, 1):
+        loader = prepared(13, 2, _noisy, _Shuffled, num_workers=workers)
+        found[f"stateful, {workers} workers"] = [batch["x"].tolist() for _ in range(2) for batch in loader]
+    return found
 
 
 @pytest.mark.parametrize("dp", [1, 2, 3])
@@ -107,6 +117,7 @@ UNJOINABLE = {
 
 def _where_accelerate_fails(split_batches):
     accelerator = start(Job(dp=2))
+    accelerator.dataloader_config.use_stateful_dataloader = split_batches
     accelerator.dataloader_config.split_batches = split_batches
     for name, entry in UNJOINABLE.items():
         for count, workers in ((8, 0), (7, 0), (6, 0), (5, 0), (6, 2)):

@@ -1,5 +1,6 @@
 """Data loaders that give every rank of a sequence-parallel group the same whole batch."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
-from accelerate.utils import slice_tensors
 from torch.utils.data import BatchSampler, IterableDataset
 
 from usp.hf import randomness
@@ -34,23 +34,37 @@ class _Collator:
         return _Collator, (self.collate, self.usp_parts, None)  # workers only collate
 
 
-def prepare_loader(stock: Hook, backend: Backend, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_loader(
+    stock: Hook, backend: Backend, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
+) -> Any:
     accelerator, processes = backend.accelerator, backend.processes
     if accelerator.dispatch_batches:
         raise ValueError('sp_backend="usp" reads batches on every rank: leave dispatch_batches unset')
-    groups = {"num_processes": processes.count, "process_index": processes.index}
-    prepared = stock(Overlay(accelerator, **groups, _prepare_device_mesh=lambda: None), data_loader, *args, **kwargs)
-    loader, is_dealt = prepared.base_dataloader, isinstance(prepared, DataLoaderDispatcher)
-    collate = loader.collate_fn.collate if isinstance(loader.collate_fn, _Collator) else loader.collate_fn
-    is_split = is_dealt and prepared.split_batches and prepared.slice_fn is slice_tensors
-    loader.collate_fn = _Collator(collate, processes.count if is_split else 1, backend)
-    backend.streams_may_end_apart |= isinstance(loader.dataset, IterableDataset) and not is_dealt
+    if getattr(data_loader, "_is_accelerate_prepared", False):
+        if isinstance(data_loader.collate_fn, _Collator):
+            data_loader.collate_fn.usp_backend = backend
+        return stock(accelerator, data_loader)
+    is_stream = isinstance(data_loader.dataset, IterableDataset)
+    is_placed = accelerator.device_placement if device_placement is None else device_placement
+    is_dealt = is_stream and is_placed and accelerator.dispatch_batches is None
+    backend.streams_may_end_apart |= is_stream and not is_dealt
+
+    # A stateful loader starts its workers and its stream while it is being prepared, so all this comes first.
+    data_loader, collate = copy.copy(data_loader), data_loader.collate_fn
+    parts = processes.count if is_dealt and accelerator.split_batches and slice_fn_for_dispatch is None else 1
+    data_loader.collate_fn = _Collator(collate.collate if isinstance(collate, _Collator) else collate, parts, backend)
+    if "rank" in getattr(data_loader.worker_init_fn, "keywords", ()):  # Trainer seeds its workers by rank
+        data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=0 if is_dealt else processes.index)
+    groups = {"num_processes": processes.count, "process_index": processes.index, "_prepare_device_mesh": lambda: None}
+    draws_for_all = is_dealt and processes.count > 1 and accelerator.use_stateful_dataloader
+    with _random_state_of_rank_zero(backend, draws_a_seed=True) if draws_for_all else nullcontext():
+        prepared = stock(Overlay(accelerator, **groups), data_loader, device_placement, slice_fn_for_dispatch)
+
+    loader = prepared.base_dataloader
     if isinstance(loader.batch_sampler, BatchSampler):  # `join_uneven_inputs` takes every sampler to have it
         vars(loader.batch_sampler).setdefault("even_batches", accelerator.even_batches)
     if isinstance(loader.dataset, IterableDatasetShard) and loader.batch_size is None:  # it yields whole batches
         loader.dataset.batch_size = 1
-    if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # Trainer seeds its workers by rank
-        loader.worker_init_fn = partial(loader.worker_init_fn, rank=0 if is_dealt else processes.index)
     return prepared
 
 
