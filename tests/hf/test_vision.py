@@ -228,6 +228,8 @@ class VisionJob(hf_loops.Job):
 
     def model(self):
         model = vision_model(self.family)
+        present = {type(module).__name__ for module in model.modules()}  # Accelerate 1.15 fails on any other name
+        model._no_split_modules = [name for name in model._no_split_modules if name in present]
         if self.frozen:
             tower_of(model).requires_grad_(False)
         self.batches = [self.batch(model, kind) for kind in self.kinds]
@@ -277,6 +279,7 @@ def test_a_group_or_rank_with_no_image_keeps_step(job):
 
 
 @slow
+@pytest.mark.skipif(version("transformers").startswith("5.17."), reason="with_media cannot call its Llama 4's tower")
 def test_a_tower_outside_the_backbone_raises_where_it_would_wait():
     hf_loops.check(VisionJob("fsdp", dp=2, family="llama4"))
     with pytest.raises(AssertionError, match="only some groups have images"):
