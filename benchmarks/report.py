@@ -102,7 +102,7 @@ def summaries(works):
     summarise("usp's peak memory over yunchang's", peaks, lambda row: row["peak_bytes"])
 
 
-def plot(works, device, path):
+def plot(works, device, links, path):
     works = [work for work in works if work["ranks"] > 1]
     series = {"usp": (True, None), "best peer, given FA4": (False, ["flash4"]), "best peer on FA2": (False, FLASH2)}
     plt.rcParams["svg.fonttype"] = "none"
@@ -117,11 +117,11 @@ def plot(works, device, path):
     axes[0].set_yticks(range(len(works)), [work["name"] for work in works])
     axes[0].invert_yaxis()
     figure.legend(loc="outside lower center", ncols=3)
-    figure.suptitle(f"Replay of the slowest rank on one {device}, with no network")
+    figure.suptitle(f"Replay of the slowest rank on one {device}, with {'timed' if links else 'free'} links")
     figure.savefig(path, metadata={"Date": None})
 
 
 report = json.loads(Path(sys.argv[1]).read_text())
 table(report["workloads"])
 summaries(report["workloads"])
-plot(report["workloads"], report["device"], sys.argv[2])
+plot(report["workloads"], report["device"], report["links"], sys.argv[2])

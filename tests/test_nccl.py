@@ -58,7 +58,7 @@ def check_sample(ranks, kernel):
 def test_kernels(ranks, kernel):
     if reason := excuse(kernel):
         pytest.skip(reason)
-    run_ranks(ranks, check_sample, ranks, kernel, backend="nccl")
+    run_ranks(ranks, check_sample, ranks, kernel, backend="nccl", timeout=550)  # with cold caches it mostly compiles
 
 
 def part_of_a_job():
