@@ -165,18 +165,21 @@ def test_given_settings_and_dropout_keep_the_mesh(job):
         assert not planned and len(set(meshes)) == 1
 
 
-def meetings_before_attention():
+def meetings_before_attention_and_in_backward():
     model, counts = make_model(), []
     agreement = agreement_of(usp.hf.parallelize(model, 1, 2).group)
     model.model.layers[1].register_forward_pre_hook(lambda *_: counts.append(agreement.progress[0] - before))
     for step in range(4):
         before = agreement.progress[0]
-        model(**packed(documents([9 + step, 20]))).loss.backward()
-    return counts
+        loss = model(**packed(documents([9 + step, 20]))).loss
+        before = agreement.progress[0]
+        loss.backward()
+        counts.append(agreement.progress[0] - before)
+    return counts[4:]
 
 
-def test_ranks_meet_once_before_a_steps_layers():
-    assert [counts[2:] for counts in run_ranks(2, meetings_before_attention)] == [[1, 1]] * 2
+def test_ranks_meet_once_before_a_steps_layers_and_once_in_its_backward():
+    assert run_ranks(2, meetings_before_attention_and_in_backward) == [[1] * 4] * 2
 
 
 def disagreeing_after_some_steps():

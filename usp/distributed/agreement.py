@@ -70,6 +70,7 @@ class Agreement:
         self.ranks, self.index, self.timeout = ranks, index, timeout
         self.progress = (0, 0)  # the meetings so far, and the calls that went on without one since the last
         self.calls = 0
+        self.met_in_backward_pass = -1  # autograd's number for it, if the last meeting was in one
         self.broken: str | None = None
         self._forget()
         self._connect(store)
@@ -101,9 +102,10 @@ class Agreement:
         return self._entered(None, fields["requires_grad"]), everyones
 
     def enter_backward(self, number: int) -> None:
-        """Before the backward of the call `number`. Where there are several to begin with, the ranks meet."""
+        """Before the backward of the call `number`. A pass that could begin at one of several calls has a meeting."""
         event = IN_BACKWARD, self.calls - number
-        if (self.position > 1 and not self.has_run_backward) or not self._goes_on(event):
+        has_met = self.met_in_backward_pass == torch._C._current_graph_task_id() >= 0
+        if (self.position > 1 and not (self.has_run_backward or has_met)) or not self._goes_on(event):
             self._meet_and_learn(event, {IN_BACKWARD: number})
         self.has_run_backward, self.last, self.position = True, event, self.position + 1
 
@@ -135,7 +137,7 @@ class Agreement:
                 self.store.delete_key(f"{meeting - 1}/{key}")
         else:
             verdict = self._await_verdict(meeting, patience)
-        self.progress = meeting + 1, 0
+        self.progress, self.met_in_backward_pass = (meeting + 1, 0), torch._C._current_graph_task_id()
         if "error" in verdict:
             error, cause = verdict["error"], verdict["out of step"]
             if verdict == WENT_ON:

@@ -40,10 +40,15 @@ def tie_gradients(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return _Tie.apply(a, b)
 
 
-def in_backward(x: Tensor, hook: Callable[[Tensor], None]) -> Tensor:
+def in_backward(x: Tensor, hook: Callable[[Tensor], object]) -> Tensor:
     """Calls `hook` with the gradient of `x`, if it gets one: DDP passes None to outputs that go unused."""
+
+    def look(grad: Tensor | None) -> None:
+        if grad is not None:
+            hook(grad)
+
     if x.requires_grad:
-        x.register_hook(lambda grad: None if grad is None else hook(grad))
+        x.register_hook(look)
     return x
 
 

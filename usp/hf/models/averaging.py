@@ -47,20 +47,24 @@ class VisibleGradients:
         if self.passes.bit_count() == 1 and output.requires_grad and self.model in step_check.trained_models:
             step_check.note_trainable_tensors(self.model, output)
 
-    def average(self, group: Any) -> None:
-        """Hooks those weights for the backward pass that is under way. Collective."""
+    def average(self, group: Any, **agreed: Any) -> bool:
+        """Hooks those weights, once in each backward pass. Collective.
+
+        Returns whether the ranks met for that. If so, they have compared `agreed` too.
+        """
         if self.last_backward == (backward := torch._C._current_graph_task_id()):
-            return
+            return False
         self.last_backward = backward
         weights = [w for w in self.model.parameters() if w.requires_grad and type(w) is nn.Parameter]
         returns_gradients = not torch.autograd._is_checkpoint_valid()  # which is how torch tells
         visible = [i for i, weight in enumerate(weights) if returns_gradients or _has_a_scripts_hook(weight)]
-        for i in agreement_of(group).agree({"weights": len(weights)}, visible, combine=_union):
+        for i in agreement_of(group).agree(agreed | {"weights": len(weights)}, visible, combine=_union):
             handle = weights[i].register_hook(partial(_mean, group))
             _run_first(weights[i]._backward_hooks, handle.id)
             torch.autograd.Variable._execution_engine.queue_callback(handle.remove)
         if self.is_under_no_sync and not returns_gradients:
             torch.autograd.Variable._execution_engine.queue_callback(partial(_average_accumulated, weights, group))
+        return True
 
 
 def _average_accumulated(weights: list[nn.Parameter], group: dist.ProcessGroup) -> None:

@@ -1,5 +1,7 @@
 """The collectives behind a sharded output. Ranks first compare, on the host, what they are about to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -36,14 +38,11 @@ def agree_on_read(
         if problem:
             raise problem
         return
-    read = f"{operation} of {len(token_map.owners)} positions with checksum {token_map.checksum:08x}"
     patience = FIRST_RANK_WAITS if token_map.rank == 0 and not may_be_compiling else None
-    try:
+    with _explaining_different_reads():
         problems = agreement_of(token_map.group).agree(
-            {"the output being read": read}, problem and (type(problem).__name__, str(problem)), patience=patience
+            _describe_read(operation, token_map), problem and (type(problem).__name__, str(problem)), patience=patience
         )
-    except (ValueError, TimeoutError) as error:
-        raise ValueError(f"{READ_BY_SOME_RANKS} ({error})") from None
     for kind, message in filter(None, problems):
         raise (MemoryError if kind == "MemoryError" else ValueError)(message)
 
@@ -111,7 +110,23 @@ def _agreeing_in_backward(x: Tensor, token_map: TokenMap, operation: str) -> Ten
     """A rank that went on to read an output alone learns here that the others did not."""
 
     def hook(_: Tensor) -> None:
-        agree_on_read(f"the backward of {operation}", token_map, may_be_compiling=True)
-        token_map.sharing.begin_backward()
+        read = f"the backward of {operation}"
+        with _explaining_different_reads():
+            have_agreed = token_map.sharing.begin_backward(**_describe_read(read, token_map))
+        if not have_agreed:
+            agree_on_read(read, token_map, may_be_compiling=True)
 
     return in_backward(x, hook)
+
+
+def _describe_read(operation: str, token_map: TokenMap) -> dict[str, str]:
+    read = f"{operation} of {len(token_map.owners)} positions with checksum {token_map.checksum:08x}"
+    return {"the output being read": read}
+
+
+@contextmanager
+def _explaining_different_reads() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TimeoutError) as error:
+        raise ValueError(f"{READ_BY_SOME_RANKS} ({error})") from None

@@ -17,7 +17,8 @@ class SharingRanks(NamedTuple):
 
     group: ProcessGroup | None = None
     is_averaged: Callable[[Tensor], bool] = lambda weight: False  # the job averages its gradient over all ranks
-    begin_backward: Callable[[], None] = lambda: None  # collective; called before any weight gets a gradient
+    # Collective, before any weight gets a gradient. Returns whether the ranks met, and so compared its keywords.
+    begin_backward: Callable[..., bool] = lambda **agreed: False
 
 
 class TokenMap:
