@@ -11,6 +11,7 @@ from test_kernels import excuse
 
 from usp import USPAttention
 from usp.attention import warm_up
+from usp.attention.history import CallHistory
 from usp.attention.preparation import check_call
 from usp.kernels import KERNELS
 from usp.kernels.base import ScoreOptions
@@ -61,6 +62,23 @@ def test_warming_up_runs_and_draws_no_random_number():
     for segments in (1, 2, MANY_SEGMENTS):
         warm_up.run_variant(call, KERNELS["tiled"], warm_up.Variant(2, call.window, segments), backward=True)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "batches, warmed",
+    [
+        ("PPPP", ["", "", "P", ""]),
+        ("PSPS", ["", "", "PS", ""]),
+        ("PPSP", ["", "", "PS", ""]),
+        ("SSSP", ["", "", "S", "P"]),
+    ],
+)
+def test_packs_and_single_documents_count_together_towards_the_warm_up(batches, warmed):
+    history = CallHistory(3)
+    for number, (call, expected) in enumerate(zip(batches, warmed, strict=True)):
+        assert history.note(str(number), call, "training") == list(expected)
+        assert history.note(str(number), call, "training") == []  # the next layer
+    assert history.note("another", "P", "evaluation") == []
 
 
 def test_a_short_dense_backward_of_flash4_goes_as_a_packed_one():

@@ -146,7 +146,7 @@ class CallPreparer:
 
     @cached_property
     def history(self) -> CallHistory[Use]:
-        return CallHistory()
+        return CallHistory(WARM_UP_AT_BATCH)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "history"}
@@ -216,7 +216,7 @@ class CallPreparer:
         fields = call.fields(keep) | {"the mesh": str(self.groups.grid)}
         prepared = context_for(self.groups, call, pattern_of(call, queries.placement, keys.placement, layout.structure))
         if key_layout is None:
-            self._note(call, layout, differentiable, prepared.kernel)
+            self._note(call, layout, differentiable)
         found = prepared, CallDescription.of(fields, documents, differentiable)
         if key is not None:
             if len(_contexts) >= REMEMBERED_CONTEXTS:
@@ -232,14 +232,15 @@ class CallPreparer:
                 context = context_for(self.groups, call, pattern)
                 _ = differentiable and context.backward_pass
 
-    def _note(self, call: CheckedCall, layout: RankPlacement, differentiable: bool, kernel: Kernel) -> None:
+    def _note(self, call: CheckedCall, layout: RankPlacement, differentiable: bool) -> None:
         """A call that keeps getting new documents has its kernels compiled for all that may come."""
-        packed = _is_packed(layout)
-        batches = self.history.note(layout.placement.summary, (call, packed, differentiable))
-        if batches == WARM_UP_AT_BATCH and call.device.type == "cuda":
-            with torch.cuda.device(call.device):
-                grid = self.groups.grid
-                warm_up(call, kernel, grid, grid.coordinates(self.groups.rank)[1], packed, differentiable)
+        use, kind = (call, _is_packed(layout), differentiable), (call._replace(kernels=()), differentiable)
+        grid, placement = self.groups.grid, layout.placement
+        for recurring, packed, _ in self.history.note(placement.summary, use, kind):
+            if call.device.type == "cuda":
+                kernel = choose_kernel(recurring.kernels, (layout.structure or placement).longest)
+                with torch.cuda.device(call.device):
+                    warm_up(recurring, kernel, grid, grid.coordinates(self.groups.rank)[1], packed, differentiable)
 
     def check(
         self,
