@@ -23,6 +23,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import usp
 from usp.distributed import lone_failure
+from usp.hf.models.hook_guard import LocalActivation
 from usp.hf.outputs import collectives
 
 PADDED, PACKED = padded(documents([17, 5, 30])), packed(documents([9, 31]))
@@ -248,12 +249,13 @@ ALIKE = [
     lambda h: torch.cat(h.chunk(2, dim=-1)[::-1], dim=-1).cumsum(-1) / 4,
     lambda h: F.linear(h.flatten(0, 1), V.diag(), V).view_as(h) + h.new_ones(48),
     lambda h: torch.zeros(2, *h.shape).__setitem__(0, h.detach()) or h,
-    lambda h: (h * 2, h.mean(1).max().item())[0].to(h.dtype),
+    lambda h: (h * 2, h.mean(1).max())[0].to(h.dtype),
     lambda h: h + _edited(h.new_zeros(h.shape), (..., 3)),
 ]
 OUTSIDE_TORCH = [
     lambda h: h / h.norm().item(),
     lambda h: h / 2 if h.abs().max() > 0 else h,
+    lambda h: (h * 2, h * 3)[bool(h.sum() > 0)],
     lambda h: h.sub_(float(h.detach().mean())) is None or None,
     lambda h: h - torch.from_numpy(h.detach().numpy().mean(1)),
     lambda h: torch.tensor(h.detach().numpy().cumsum(1)),
@@ -273,6 +275,23 @@ def _hooks_that_change_tokens():
         hook = model.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h))
         with hook, pytest.raises(ValueError, match=cause):
             model(**batch)
+        LocalActivation.has_left_torch = False  # as in a new job
+
+
+def _number_for_a_later_hook(is_read_in_hook, in_place):
+    model, batch, kept = parallel(), packed(documents([96])), []
+    keep = (lambda h: h.norm().item()) if is_read_in_hook else (lambda h: h.detach().norm())
+    model.model.layers[0].register_forward_hook(lambda _, args, h: kept.append(keep(h)))
+    torch.testing.assert_close(model(**batch).loss, make_model()(**batch).loss)
+    norm = float(kept[0])
+    model.model.layers[1].register_forward_hook(lambda _, args, h: h.div_(norm) if in_place else h / norm)
+    with pytest.raises(ValueError, match="as numbers or in NumPy"):
+        model(**batch)
+
+
+@pytest.mark.parametrize("is_read_in_hook, in_place", [(True, True), (False, False)])
+def test_one_ranks_number_cannot_reach_the_model_through_a_later_hook(is_read_in_hook, in_place):
+    run_ranks(2, _number_for_a_later_hook, is_read_in_hook, in_place)
 
 
 def test_a_hook_may_change_each_token_alike_but_not_by_its_position_or_by_others():
@@ -302,6 +321,7 @@ def _hooks_on_heads_and_routers():
     seen = []
     for change in look, boost:
         torch.testing.assert_close(*(loss("mixtral", "mlp.gate", change, sharded) for sharded in (True, False)))
+        LocalActivation.has_left_torch = False  # as in a new job
     for family, place, change, tokens in (
         ("mixtral", "mlp.gate", router, 0),
         ("mixtral", "mlp.experts.act_fn", heads, 0),

@@ -4,7 +4,6 @@ Hooks get their tensors as `LocalActivation`s. Looking at one works, and so does
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -24,16 +23,12 @@ _IN_PLACE = ("__setitem__", "__ior__", "__iand__", "__ixor__")  # beside the nam
 _LEAVING_TORCH = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__dlpack__")
 
 
-@dataclass
-class _HookCall:
-    attention: USPAttention
-    has_left_torch: bool = False  # it has read values as numbers or in NumPy, so what it makes next may hold them
-
-
 class LocalActivation(Tensor):
     """This rank's tokens, or anything that a hook computed from them."""
 
-    in_hook: ClassVar[list[_HookCall]] = []  # those that are running
+    in_hook: ClassVar[list[USPAttention]] = []  # for each hook that is running, what lays out its batch
+    # The script has read some as numbers or in NumPy. Those cannot be followed, so any hook may use them from then on.
+    has_left_torch: ClassVar[bool] = False
     in_model: Tensor  # the plain tensor, on which every operation runs
     meta_tensor: Tensor | None  # shows the token axis, if that is known
     is_hidden_state: bool  # or was computed from one; hooks loop over a router's choices, and may pick from those
@@ -57,9 +52,9 @@ class LocalActivation(Tensor):
                 raise ValueError(
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
-            if cls.in_hook and name in _LEAVING_TORCH and _is_of_tokens(args[0]):
-                cls.in_hook[-1].has_left_torch = True
-                if isinstance(result, np.ndarray):  # which shares the model's memory
+            if name in _LEAVING_TORCH and _is_of_tokens(args[0]):
+                LocalActivation.has_left_torch = True
+                if cls.in_hook and isinstance(result, np.ndarray):  # which shares the model's memory
                     result.flags.writeable = False
             return _marked_results(name, func, args, kwargs, result)
 
@@ -76,19 +71,20 @@ class GuardedHook:
         if attention is None:
             return self.func(module, *args)
         given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x), x.ndim > 2), args)
-        LocalActivation.in_hook.append(call := _HookCall(attention))
+        LocalActivation.in_hook.append(attention)
         untouched = {id(x) for x in tree_leaves(given)}
         try:
             result = self.func(module, *given)
         finally:
             LocalActivation.in_hook.pop()
         returned = [x for x in tree_leaves((given, result)) if isinstance(x, Tensor)]
-        is_from_outside = any(id(x) not in untouched and not isinstance(x, LocalActivation) for x in returned)
-        if call.has_left_torch and (is_from_outside or _any_mixes_tokens(returned)):
+        is_changed = any(id(x) not in untouched for x in returned) or _any_mixes_tokens(returned)
+        if is_changed and LocalActivation.has_left_torch:
             raise ValueError(
-                "a hook inside the model reads one rank's tokens as numbers or in NumPy, and then changes the model's "
-                "tensors, so usp cannot tell whether it treats each token alike. Compute the change in torch, with "
-                "torch.where in place of an `if`, and check or log values after it"
+                "a hook inside the model changes its tensors, and the script has read what a hook saw, which is one "
+                "rank's tokens, as numbers or in NumPy. So usp cannot tell whether the change treats each token alike. "
+                "Compute it in torch, with torch.where in place of an `if`, and take values to check or log from "
+                "output_hidden_states=True"
             )
         if _any_mixes_tokens(returned):
             raise ValueError(
@@ -154,7 +150,7 @@ def _marked_results(name: str, func: Any, args: Any, kwargs: dict[str, Any], res
     found = _follow_tokens(func, args, kwargs, result)
     if name.startswith("new_") and not found and not any(isinstance(x, LocalActivation) for x in args[1:]):
         return result  # as if torch.zeros had made it
-    may_hold_values = name not in token_axis.MOVING and any(call.has_left_torch for call in LocalActivation.in_hook)
+    may_hold_values = name not in token_axis.MOVING and LocalActivation.has_left_torch and bool(LocalActivation.in_hook)
     if mixes_tokens := found is None or may_hold_values or _any_mixes_tokens((args, kwargs)):
         _mark_written_memory(name, args, kwargs, result)
     metas, is_hidden_state = iter(found or []), _any_is_hidden_state((args, kwargs))
@@ -211,7 +207,7 @@ def _is_trained_and_whole(x: Any) -> bool:
 
 def _with_whole_gradient(x: Tensor) -> Tensor:
     """A trainable tensor that a hook brings in, such as a steering vector, meets only this rank's tokens."""
-    attention = LocalActivation.in_hook[-1].attention
+    attention = LocalActivation.in_hook[-1]
     if attention.group is None or attention.size == 1 or not _is_trained_and_whole(x):
         return x
     return mean_in_backward(x, attention.group)
