@@ -6,8 +6,11 @@ import datasets
 import pytest
 import torch
 from hf_loops import Job, start
+from hf_models import make_model
+from hf_trainers import ROWS, Script, tokenizer
 from ranks import run_ranks
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 
 class _Numbers(IterableDataset):
@@ -150,3 +153,19 @@ def _pairs_of_unequal_widths():
 def test_a_last_batch_is_not_cut_after_others_were_dealt_whole():
     first, _, second, _ = run_ranks(4, _pairs_of_unequal_widths, init=False)
     assert (first, second) == ([[0, 1, 100, 101], [4, 5, 104, 105]], [[2, 3, 102, 103], [4, 5, 104, 105]])
+
+
+def _evaluation_losses(sp, dp):
+    losses = []
+    for rows, averages_tokens in (3, True), (4, True), (5, True), (7, False), (9, False):
+        options = Script(sp=sp, dp=dp, arguments={"average_tokens_across_devices": averages_tokens}).options()
+        collator = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+        trainer = Trainer(make_model(), TrainingArguments(**options), data_collator=collator)
+        stream = datasets.Dataset.from_dict({"input_ids": ROWS[:rows]}).to_iterable_dataset()
+        losses.append(trainer.evaluate(stream)["eval_loss"])
+    return losses
+
+
+def test_a_streams_evaluation_loss_weighs_its_last_batches_as_one_process_does():
+    (expected,) = run_ranks(1, _evaluation_losses, 1, 1, init=False)
+    assert run_ranks(6, _evaluation_losses, 2, 3, init=False) == [pytest.approx(expected, rel=1e-5)] * 6

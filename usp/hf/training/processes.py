@@ -41,6 +41,11 @@ def _without_rows(x: Tensor) -> Tensor:
     return torch.atleast_1d(gather(x))[:0]
 
 
+def current_share() -> Any:
+    """The `streams.Share` of the batch in hand, if that came from a stream which usp deals out."""
+    return getattr(GradientState().active_dataloader, "usp_share", None)
+
+
 class Processes:
     """There are `count` groups, and this rank is in number `index`."""
 
@@ -108,7 +113,7 @@ class Processes:
             recursively_apply(lambda x: x, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
-        is_repeat = self.has_uneven_rows and getattr(GradientState().active_dataloader, "usp_is_repeat", False)
+        is_repeat = (share := current_share()) and share.is_repeat
         if not use_gather_object:
             return stock(recursively_apply(_without_rows, input_data) if is_repeat else input_data)
         input_data = _whole(input_data)

@@ -27,8 +27,10 @@ class Share(NamedTuple):
 
     batch: Any
     real_rows: int  # of all the groups together, which `gather_for_metrics` keeps in the last round; 0 keeps all
-    is_uneven: bool = False  # the groups have different numbers of real rows
+    is_uneven: bool = False  # the groups may have different numbers of real rows
     is_repeat: bool = False  # the stream had no batch left for this group
+    is_last_whole_round: bool = False
+    last_rows: int = 0  # if this is the stream's last batch, and was dealt whole
 
 
 def collate_to_split(collate: Callable[[Any], Any], groups: int, samples: list[Any]) -> Any:
@@ -67,7 +69,7 @@ class Dealer:
             coming = self._share(following, is_last=False)
             if dealt >= loader.skip_batches:
                 self.processes.has_uneven_rows |= share.is_uneven
-                loader.usp_is_repeat = share.is_repeat
+                loader.usp_share = share._replace(batch=None)
                 yield send_to_device(share.batch, loader.state.device, loader._non_blocking), coming.batch
             batches, share, dealt = following, coming, dealt + 1
         loader.iteration += 1
@@ -83,21 +85,21 @@ class Dealer:
         if not batches:
             return Share(None, 0)
         if isinstance(batches[0], Parts):
-            return self._whole(batches[0].batches)
+            return self._whole(batches[0].batches, is_last)
         if self.groups == 1 and not self.has_own_slicing:
             return Share(batches[0], _rows(batches[0]))
         if not (self.loader.split_batches or self.deals_whole):
             self.deals_whole = not _can_join(batches, any_rows=self.has_own_slicing)
         if self.deals_whole:
-            return self._whole(batches)
+            return self._whole(batches, is_last)
         counts = [_rows(batch) for batch in batches]
         if counts == counts[:1] * self.groups and not self.has_own_slicing:
             return Share(batches[self.index], sum(counts))
-        return self._equal_part(batches, sum(counts), may_fill=is_last and not self.loader.drop_last)
+        return self._equal_part(batches, sum(counts), is_last)
 
-    def _equal_part(self, batches: list[Any], rows: int, may_fill: bool) -> Share:
+    def _equal_part(self, batches: list[Any], rows: int, is_last: bool) -> Share:
         joined, each = concatenate(batches) if len(batches) > 1 else batches[0], rows // self.groups
-        is_short, most = may_fill and rows % self.groups, math.ceil(rows / self.groups)
+        is_short, most = is_last and not self.loader.drop_last and rows % self.groups, math.ceil(rows / self.groups)
         if each and not is_short:
             return Share(self._cut(joined, self.index * each, each), rows)
         if is_short and _can_join([joined, *self.first_round], any_rows=self.has_own_slicing):
@@ -106,16 +108,17 @@ class Dealer:
             return Share(self._cut(joined, self.index * most, most), rows)
         if self.loader.split_batches:
             batches = [self._cut(joined, start, most) for start in range(0, rows, most)]
-        return self._whole(batches)
+        return self._whole(batches, is_last)
 
     def _cut(self, batch: Any, start: int, rows: int) -> Any:
         taken = slice(start, start + rows)
         return self.loader.slice_fn(batch, taken, process_index=self.index, num_processes=self.groups)
 
-    def _whole(self, batches: list[Any]) -> Share:
+    def _whole(self, batches: list[Any], is_last: bool) -> Share:
         counts = [_rows(batch) for batch in batches]
-        is_uneven, is_repeat = counts != counts[:1] * self.groups, self.index >= len(batches)
-        return Share(batches[self.index % len(batches)], 0, is_uneven, is_repeat)
+        is_uneven, is_repeat = is_last or counts != counts[:1] * self.groups, self.index >= len(batches)
+        last_rows = counts[-1] if is_last and self.index == len(batches) - 1 else 0
+        return Share(batches[self.index % len(batches)], 0, is_uneven, is_repeat, is_last, last_rows)
 
 
 def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -11,9 +11,11 @@ from typing import Any
 from usp.hf.models.averaging import VisibleGradients
 from usp.hf.models.script_code import is_from_script
 from usp.hf.models.support import check_model, require_models
-from usp.hf.patch import Overlay, replaced, require
+from usp.hf.patch import Hook, Overlay, replaced, require
 from usp.hf.training import random_states
 from usp.hf.training.backend import Backend
+from usp.hf.training.processes import current_share
+from usp.hf.training.streams import Share
 from usp.hf.training.trl_trainers import adapt_trl
 
 _WRAPPED = (
@@ -40,6 +42,8 @@ def adapt(trainer: Any, backend: Backend) -> None:
 
     def prediction_step(*args: Any, **kwargs: Any) -> Any:
         backend.check_streams(ended=False)
+        if (share := current_share()) and share.is_last_whole_round:
+            return among_groups(_predict_as_one_process, trainer, stock["prediction_step"], share, *args, **kwargs)
         return among_groups(stock["prediction_step"], *args, **kwargs)
 
     def training_step(*args: Any, **kwargs: Any) -> Any:
@@ -85,6 +89,19 @@ def adapt(trainer: Any, backend: Backend) -> None:
     trainer._get_dataloader = get_dataloader
     trainer.get_total_train_batch_size = lambda args: stock["get_total_train_batch_size"](args) // backend.size
     trainer.floating_point_ops = lambda inputs: stock["floating_point_ops"](inputs) / backend.size
+
+
+def _predict_as_one_process(trainer: Any, step: Hook, share: Share, /, *args: Any, **kwargs: Any) -> Any:
+    """In a stream's last round, where a mean over all groups' tokens would count repeats.
+
+    Trainer repeats a loss for each row of a full batch, and Accelerate then drops those that the last batch lacks.
+    """
+    with replaced(trainer, args=Overlay(trainer.args, average_tokens_across_devices=False)):
+        loss, *outputs = step(*args, **kwargs)
+    if loss is not None and share.last_rows:
+        repeat, loss = loss.repeat, loss.detach()
+        loss.repeat = lambda rows: repeat(min(rows, share.last_rows))
+    return loss, *outputs
 
 
 def _in_step(batches: Iterator[Any], backend: Backend) -> Iterator[Any]:
