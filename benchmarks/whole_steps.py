@@ -94,8 +94,7 @@ def node(options: argparse.Namespace) -> None:
 
 def short(options: argparse.Namespace) -> None:
     """Documents of up to 1K tokens, so that attention's arithmetic is the same with usp and without."""
-    lengths = list(range(64, K))
-    job = make_job(lengths, 4 * K, NODE, options)
+    job = full_rows(4 * K, options)
     model, times = step_methods.build(job.config, DEVICE, torch.bfloat16, CUDA), []
     blocks.serving.kernel, model.config._attn_implementation = job.peer_kernel, step_methods.PEER
     for (row,) in job.steps:
@@ -110,9 +109,16 @@ def short(options: argparse.Namespace) -> None:
         times.append(1000 * (time.perf_counter() - start))
     times, model = times[steps.WARM_UP :], None
     print(json.dumps({"method": "no usp", "mean_ms": statistics.mean(times), "median_ms": statistics.median(times)}))
-    job = make_job(lengths, 4 * K * NODE, NODE, options)
+    job = full_rows(4 * K * NODE, options)
     grids = dict.fromkeys([steps.planned(job, NODE), Grid(NODE, 1), Grid(1, NODE)])
     report(job, [*(steps.Method("usp", grid) for grid in grids), steps.Method("deepspeed", Grid(NODE, 1))])
+
+
+def full_rows(pack: int, options: argparse.Namespace) -> steps.Job:
+    """Without the row that takes what is left over from packing, which may be nearly empty."""
+    job = make_job(list(range(64, K)), pack, NODE, argparse.Namespace(**vars(options) | {"steps": options.steps + 1}))
+    job.steps.remove(min(job.steps, key=lambda rows: sum(rows[0])))
+    return job
 
 
 def host(options: argparse.Namespace) -> None:
