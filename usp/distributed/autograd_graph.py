@@ -10,13 +10,17 @@ from torch import Tensor
 
 def leaves_behind(outputs: Iterable[Tensor], stops_at: Callable[[Any], bool] = lambda node: False) -> Iterator[Tensor]:
     """The trainable tensors that backward reaches from `outputs`, without passing a node that `stops_at` picks."""
-    seen, waiting = set(), list[Any](output.grad_fn for output in outputs)
+    return (node.variable for node in nodes_behind(outputs, stops_at) if hasattr(node, "variable"))
+
+
+def nodes_behind(outputs: Iterable[Any], stops_at: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
+    """`outputs` are tensors or edges of the graph."""
+    seen, waiting = set(), list[Any](x.grad_fn if isinstance(x, Tensor) else x.node for x in outputs)
     while waiting:
         if (node := waiting.pop()) is None or node in seen or stops_at(node):
             continue
         seen.add(node)
-        if hasattr(node, "variable"):
-            yield node.variable
+        yield node
         waiting += [following for following, _ in node.next_functions]
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from usp.distributed.autograd_graph import nodes_behind
 from usp.distributed.groups import agreement_of
 
 PATIENCE = timedelta(seconds=20)
@@ -44,11 +45,5 @@ def mark_as_shared(x: Tensor, group: dist.ProcessGroup | None) -> None:
 
 def end_job_if_backward_failed_alone(outputs: Iterable[Any], error: Exception) -> None:
     """For a backward from `outputs`, which are tensors or edges of the graph. Most have nothing to do with a group."""
-    seen, waiting = set(), list[Any](x.grad_fn if isinstance(x, Tensor) else x.node for x in outputs)
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        if _MARK in node.metadata:
-            return end_job_unless_all_failed(node.metadata[_MARK], error)
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
+    if shared := next((node for node in nodes_behind(outputs) if _MARK in node.metadata), None):
+        end_job_unless_all_failed(shared.metadata[_MARK], error)

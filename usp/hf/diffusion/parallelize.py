@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.collectives import mean_in_backward
-from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.diffusion.attention import take_over_dispatch
 from usp.hf.diffusion.call import CurrentCall, ShardedCall
 from usp.hf.diffusion.inputs import check_same_inputs
@@ -76,7 +75,6 @@ class Sharding(BaseSharding):
         self.plan_hooks = PlanHooks(self.plan, self.current)
         self.processors = Processors(self.plan, self.current)
         self.scope = ExitStack()  # open for as long as a call lasts
-        self.is_in_groups_pass = False  # then the other ranks would not know of an exception on this one
         self.processors.update(model)
         self.plan_hooks.update(model)
         model.register_forward_pre_hook(self.begin, with_kwargs=True)
@@ -116,10 +114,7 @@ class Sharding(BaseSharding):
     @torch.compiler.disable
     def end(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self.scope.close()
-        was_in_pass, self.is_in_groups_pass = self.is_in_groups_pass, False
-        error = sys.exc_info()[1] if output is None else None
-        if was_in_pass and isinstance(error, Exception) and self.attention and self.attention.group:
-            end_job_unless_all_failed(self.attention.group, error)
+        self.end_pass(sys.exc_info()[1] if output is None else None)
         self.log_kernel(self.attention)
 
     def _sharded_call(self, attention: USPAttention, arguments: dict[str, Any]) -> ShardedCall:

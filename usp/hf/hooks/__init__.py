@@ -3,8 +3,8 @@
 Importing a file registers its hooks.
 """
 
-from usp.hf.hooks import accelerate_setup, fused_losses, groups_as_processes, passes  # noqa: F401
-from usp.hf.hooks.lookup import current_processes as current_processes
-from usp.hf.hooks.lookup import is_usp as is_usp
-from usp.hf.hooks.lookup import sharding_backend as sharding_backend
+from usp.hf.hooks import accelerate_setup, forward_and_backward, fused_losses, groups_as_processes  # noqa: F401
+from usp.hf.hooks.active_backend import current_processes as current_processes
+from usp.hf.hooks.active_backend import is_usp as is_usp
+from usp.hf.hooks.active_backend import sharding_backend as sharding_backend
 from usp.hf.patch import install as install

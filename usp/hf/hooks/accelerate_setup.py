@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from usp.hf.config import USPConfig
-from usp.hf.hooks.lookup import ACCELERATOR, CONFIG, current_processes, is_usp, sharding_backend
+from usp.hf.hooks.active_backend import ACCELERATOR, CONFIG, current_processes, is_usp, sharding_backend
 from usp.hf.patch import Hook, hook, require
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from usp.hf.hooks.lookup import ACCELERATOR, current_processes, is_usp, sharding_backend
+from usp.hf.hooks.active_backend import ACCELERATOR, current_processes, is_usp, sharding_backend
 from usp.hf.patch import Hook, Overlay, hook
 
 

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
-from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.models import media
 from usp.hf.models.attention import NAME, ForwardPass
 from usp.hf.models.base_sharding import BaseSharding
@@ -52,7 +51,6 @@ class Sharding(BaseSharding):
         self.head_call = head_call_of(backbone)
         # While the model runs on a batch from `shard_batch`: its layout, and the local tensors.
         self.shard_batch_call: tuple[Shard, dict[str, Any]] | None = None
-        self.is_in_groups_pass = False  # from when its ranks have begun a forward pass together, to the model's return
         self.media_pass: media.MediaPass | None = None  # while the backbone runs
 
     def is_averaged(self, weight: Tensor) -> bool:
@@ -63,12 +61,6 @@ class Sharding(BaseSharding):
         """A script that shards batches itself expects its hooks to see shards. Even one rank joins the rows."""
         is_active = self.config._attn_implementation == NAME and not self.last_call_had_shards
         return self.attention if is_active else None
-
-    @torch.compiler.disable
-    def end_pass(self, error: BaseException | None) -> None:
-        was_in_pass, self.is_in_groups_pass = self.is_in_groups_pass, False
-        if was_in_pass and isinstance(error, Exception) and self.attention and self.attention.group:
-            end_job_unless_all_failed(self.attention.group, error)
 
     def ranks_of(self, attention: USPAttention) -> SharingRanks:
         if attention.size == 1:

@@ -3,10 +3,12 @@
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from usp.attention import USPAttention
 from usp.distributed.groups import agreement_of
+from usp.distributed.lone_failure import end_job_unless_all_failed
 from usp.hf.log import log
 from usp.hf.models.averaging import VisibleGradients
 from usp.hf.models.step_check import is_split_over, watch_optimizers
@@ -17,6 +19,7 @@ class BaseSharding:
         self.attention: USPAttention | None = None
         self.visible_gradients = VisibleGradients(module)
         self.kernel_logged = False
+        self.is_in_groups_pass = False  # then the other ranks would not know of an exception on this one
 
     def __getstate__(self) -> dict[str, Any]:
         """Process groups cannot be stored, so a pickled model runs unsharded until it is parallelized again."""
@@ -34,6 +37,12 @@ class BaseSharding:
             watch_optimizers()
         source = "as given" if attention.plan is None else "from the planner"
         log(f"{name}: ulysses_degree={attention.ulysses_degree}, ring_degree={attention.ring_degree}, {source}")
+
+    @torch.compiler.disable
+    def end_pass(self, error: BaseException | None) -> None:
+        was_in_pass, self.is_in_groups_pass = self.is_in_groups_pass, False
+        if was_in_pass and isinstance(error, Exception) and self.attention and self.attention.group:
+            end_job_unless_all_failed(self.attention.group, error)
 
     def meet_if_weights_are_split(self, model: nn.Module) -> None:
         """Before an unsharded call, in which a rank that was alone would wait for the weights' shards for ever."""

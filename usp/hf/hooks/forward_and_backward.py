@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from usp.hf.hooks.lookup import ACCELERATOR, sharding_backend
+from usp.hf.hooks.active_backend import ACCELERATOR, sharding_backend
 from usp.hf.patch import Hook, hook
 
 
