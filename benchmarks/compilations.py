@@ -88,8 +88,10 @@ def watching(uses):
 
 
 def draw_pack(rng, tokens, vocabulary):
-    """Long-tailed documents that nearly fill a row, from a mix that changes with each pack."""
+    """Long-tailed documents, from a mix that changes with each pack. Nine packs in ten nearly fill a row."""
     room, mean, lengths = tokens - rng.randrange(tokens // 64), rng.choice([5.0, 6.4, 7.5]), []
+    if rng.random() < 0.1:
+        room = int(room ** rng.uniform(0.4, 1))
     while room:
         lengths.append(min(room, 1 + int(rng.lognormvariate(mean, 1.9))))
         room -= lengths[-1]

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 
-# Triton compiles a variant for each of these that is 1, or a multiple of 16, or neither. They only count rows.
-COUNTS = {
+# Triton compiles a variant for each of these that is 1, or a multiple of 16, or neither. They count rows, or point into
+# a vector with one number for each row.
+CHANGING_ARGUMENTS = {
     "liger_kernel.ops.rms_norm": ("n_rows", "rows_per_program"),
     "liger_kernel.ops.rope": ("sl", "dim1"),
-    "liger_kernel.ops.cross_entropy": ("n_non_ignore", "sum_non_ignore_weight"),
+    "liger_kernel.ops.cross_entropy": (
+        *("n_non_ignore", "sum_non_ignore_weight"),
+        *("Y_ptr", "loss_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr"),
+    ),
 }
 _done: set[str] = set()
 
@@ -26,12 +30,12 @@ def choose_triton_rope() -> None:
 
 def compile_once_for_all_lengths() -> None:
     """For the modules that have been imported by now, which a script may do after it has prepared its model."""
-    for name in COUNTS.keys() - _done:
+    for name in CHANGING_ARGUMENTS.keys() - _done:
         if module := sys.modules.get(name):
             _done.add(name)
             for kernel in vars(module).values():
                 if type(kernel).__name__ == "JITFunction" and hasattr(kernel, "device_caches"):
-                    _leave_unspecialized(kernel, COUNTS[name])
+                    _leave_unspecialized(kernel, CHANGING_ARGUMENTS[name])
 
 
 def _leave_unspecialized(kernel: Any, names: tuple[str, ...]) -> None:
