@@ -11,6 +11,7 @@ is the planner's, for the same batches.
 
 import argparse
 import json
+import math
 import random
 import statistics
 import time
@@ -134,7 +135,20 @@ def host(options: argparse.Namespace) -> None:
             ms = statistics.mean(times)
     kernels_us = sum(event.time_range.elapsed_us() for event in profile.events() if on_gpu(event))
     idle = ms - kernels_us / 1e3 / options.steps
-    print(json.dumps({"mean_ms": round(ms, 1), "gpu_idle_ms": round(idle, 1), "share": round(idle / ms, 4)}))
+    for_host = idle - idle_with_work_queued_us(profile.events()) / 1e3 / options.steps
+    figures = {"mean_ms": ms, "gpu_idle_ms": idle, "waiting_for_host_ms": for_host}
+    print(json.dumps({name: round(x, 1) for name, x in figures.items()} | {"share": round(for_host / ms, 4)}))
+
+
+def idle_with_work_queued_us(events: list[Any]) -> float:
+    """The gaps before kernels that the host had already launched: those between any two kernels, and links' latency."""
+    launched = {event.id: event.time_range.end for event in events if "Launch" in event.name and not on_gpu(event)}
+    total, busy_until = 0.0, 0.0
+    for event in sorted(filter(on_gpu, events), key=lambda event: event.time_range.start):
+        if launched.get(event.id, math.inf) <= busy_until:
+            total += max(0, event.time_range.start - busy_until)
+        busy_until = max(busy_until, event.time_range.end)
+    return total
 
 
 def on_gpu(event: Any) -> bool:
