@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from usp.attention import USPAttention
@@ -20,15 +21,18 @@ from usp.hf.models.script_code import is_from_script
 REMEDY = "Train without usp; or in a Transformers model, pass output_hidden_states=True, which gives whole ones"
 _VIEWS = ("data", "T", "mT", "H", "mH", "real")  # the attributes of a tensor that hold its values
 _IN_PLACE = ("__setitem__", "__ior__", "__iand__", "__ixor__")  # beside the names that end in one underscore
-_LEAVING_TORCH = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__dlpack__")
+_READING_OUT = (
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "tensor", "asarray"),
+    *("__array__", "__float__", "__int__", "__bool__", "__contains__", "__dlpack__", "__deepcopy__"),
+)
 
 
 class LocalActivation(Tensor):
     """This rank's tokens, or anything that a hook computed from them."""
 
     in_hook: ClassVar[list[USPAttention]] = []  # for each hook that is running, what lays out its batch
-    # The script has read some as numbers or in NumPy. Those cannot be followed, so any hook may use them from then on.
-    has_left_torch: ClassVar[bool] = False
+    # The script has taken some out as numbers, NumPy arrays or plain tensors. Any hook may use those from then on.
+    has_been_read_out: ClassVar[bool] = False
     in_model: Tensor  # the plain tensor, on which every operation runs
     meta_tensor: Tensor | None  # shows the token axis, if that is known
     is_hidden_state: bool  # or was computed from one; hooks loop over a router's choices, and may pick from those
@@ -38,6 +42,7 @@ class LocalActivation(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
+            _note_reading_out(name, args, kwargs)
             is_plain_attribute = name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS
             if is_plain_attribute or name in ("register_hook", "retain_grad", "__set__", "__deepcopy__"):
                 return func(_plain(args[0]), *args[1:], **kwargs)
@@ -52,11 +57,18 @@ class LocalActivation(Tensor):
                 raise ValueError(
                     f"the loss uses what a hook inside the model kept, which is one rank's tokens. {REMEDY}"
                 )
-            if name in _LEAVING_TORCH and _is_of_tokens(args[0]):
-                LocalActivation.has_left_torch = True
-                if cls.in_hook and isinstance(result, np.ndarray):  # which shares the model's memory
-                    result.flags.writeable = False
+            if cls.in_hook and isinstance(result, np.ndarray) and _is_of_tokens(args[0]):
+                result.flags.writeable = False  # it shares the model's memory
             return _marked_results(name, func, args, kwargs, result)
+
+
+class _SeeingCopies(TorchFunctionMode):
+    """`torch.tensor(x)` does not ask the class of `x`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor or func is torch.asarray:
+            _note_reading_out(func.__name__, args, kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 class GuardedHook:
@@ -72,19 +84,21 @@ class GuardedHook:
             return self.func(module, *args)
         given = tree_map_only(Tensor, lambda x: _marked(x, self.guard.meta_tensor(module, x), x.ndim > 2), args)
         LocalActivation.in_hook.append(attention)
-        untouched = {id(x) for x in tree_leaves(given)}
+        before = _identities(given)
         try:
-            result = self.func(module, *given)
+            with _SeeingCopies():
+                result = self.func(module, *given)
         finally:
             LocalActivation.in_hook.pop()
         returned = [x for x in tree_leaves((given, result)) if isinstance(x, Tensor)]
-        is_changed = any(id(x) not in untouched for x in returned) or _any_mixes_tokens(returned)
-        if is_changed and LocalActivation.has_left_torch:
+        is_replaced = result is not None and _identities(result) not in (before, _identities(given[-1]))
+        is_changed = is_replaced or _identities(given) != before or _any_mixes_tokens(returned)
+        if is_changed and LocalActivation.has_been_read_out:
             raise ValueError(
                 "a hook inside the model changes its tensors, and the script has read what a hook saw, which is one "
-                "rank's tokens, as numbers or in NumPy. So usp cannot tell whether the change treats each token alike. "
-                "Compute it in torch, with torch.where in place of an `if`, and take values to check or log from "
-                "output_hidden_states=True"
+                "rank's tokens, as numbers or in NumPy, or copied it into another tensor. So usp cannot tell whether "
+                "the change treats each token alike. Compute it in torch, with torch.where in place of an `if`, and "
+                "take values to check or log from output_hidden_states=True"
             )
         if _any_mixes_tokens(returned):
             raise ValueError(
@@ -135,6 +149,22 @@ def _plain(x: Tensor) -> Tensor:
     return getattr(x, "in_model", x)
 
 
+def _identities(tree: Any) -> list[tuple[int, list[Any]]]:
+    """Of its tensors and their memory, which setting `.data` replaces."""
+    return [(id(_plain(x)), _storages(x)) for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _note_reading_out(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    is_into_plain = any(type(x) in (Tensor, nn.Parameter) for x in tree_leaves(_written(name, args, kwargs)))
+    if (name in _READING_OUT or is_into_plain) and any(map(_is_of_tokens, tree_leaves((args, kwargs)))):
+        LocalActivation.has_been_read_out = True
+
+
+def _written(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
+    return args[:1] if is_in_place or kwargs.get("inplace") else kwargs.get("out")
+
+
 def _take_edits(own: Any, copy: Any) -> None:
     """A hook may edit the keywords or the output that it is given, and return nothing."""
     if isinstance(own, list):
@@ -150,7 +180,8 @@ def _marked_results(name: str, func: Any, args: Any, kwargs: dict[str, Any], res
     found = _follow_tokens(func, args, kwargs, result)
     if name.startswith("new_") and not found and not any(isinstance(x, LocalActivation) for x in args[1:]):
         return result  # as if torch.zeros had made it
-    may_hold_values = name not in token_axis.MOVING and LocalActivation.has_left_torch and bool(LocalActivation.in_hook)
+    keeps_values = name in (*token_axis.MOVING, "requires_grad_")
+    may_hold_values = LocalActivation.has_been_read_out and bool(LocalActivation.in_hook) and not keeps_values
     if mixes_tokens := found is None or may_hold_values or _any_mixes_tokens((args, kwargs)):
         _mark_written_memory(name, args, kwargs, result)
     metas, is_hidden_state = iter(found or []), _any_is_hidden_state((args, kwargs))
@@ -167,7 +198,8 @@ def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
                 f"a hook inside the model picks tokens by position, but sees one rank's only. {REMEDY}"
             ) from None
         if any(isinstance(x, LocalActivation) and x.meta_tensor is None for x in tree_leaves(args[1:])):
-            return []  # by indices that it found in the data, as with `torch.where`
+            is_read = func.__name__ == "__getitem__" and result.ndim  # by indices that `torch.where` found
+            return [token_axis.of_found_tokens(result)] if is_read else []
     except token_axis.MixesTokens:
         pass
     return None
@@ -175,10 +207,9 @@ def _follow_tokens(func: Any, args: Any, kwargs: dict[str, Any], result: Any) ->
 
 def _mark_written_memory(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """As mixing tokens, so that this holds for every view of it. A view alone leaves its memory as it was."""
-    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
     read = _storages((args, kwargs))
     new = [storage for storage in _storages(result) if not any(storage is each for each in read)]
-    for storage in new + _storages(args[:1] if is_in_place or kwargs.get("inplace") else kwargs.get("out")):
+    for storage in new + _storages(_written(name, args, kwargs)):
         storage.usp_mixes_tokens = True
 
 

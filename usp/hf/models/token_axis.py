@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 TOKENS = 10007  # a prime
 _PICKING = ("__getitem__", "narrow", "select", "index_select", "split", "chunk", "unbind")
 MOVING = ("to", "cpu", "cuda", "pin_memory", "type", "type_as")
+_FINDING = ("nonzero", "argwhere", "where")
 _RESHAPING = ("view", "reshape", "view_as", "reshape_as")
 # Those whose results' shapes do not tell. Each has the place of its axis among the arguments, and the default.
 _ALONG_AN_AXIS: dict[str, tuple[int, int | None]] = {
@@ -64,6 +65,10 @@ def meta_results(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
         if name in MOVING or (meta_tensor := _reshaped(meta_tensor, operands[0], results[0])) is not None:
             return [_meta_like(results[0], meta_tensor.shape)]
     args, kwargs = tree_map_only(Tensor, _as_meta_tensor, (args, kwargs))
+    if name == "masked_select":
+        return [of_found_tokens(results[0])]
+    if name == "__getitem__" and results[0] is not operands[0]:
+        args = args[0], _masks_as_indices(args[1])
     kwargs.pop("device", None)
     refusal = PicksTokens if name in _PICKING else MixesTokens
     if name in _ALONG_AN_AXIS and _is_along_tokens(name, args, kwargs):
@@ -73,12 +78,28 @@ def meta_results(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], re
             found = _tensors(func(*args, **kwargs))
     except Exception:
         # It needs data or the real number of tokens, as does an operand that was made with an entry for each position.
-        if name not in _RESHAPING and any(x.ndim and not hasattr(x, "meta_tensor") for x in operands):
-            raise refusal from None
-        return []
+        if name in _RESHAPING:
+            return [_merged_or_split(operands[0], results[0])]
+        if name in (*_PICKING, *_FINDING) and all(hasattr(x, "meta_tensor") for x in operands if x.ndim):
+            return []
+        raise refusal from None
     if any(len(_token_axes(x)) != 1 for x in found):
         raise refusal
     return list(found)
+
+
+def of_found_tokens(x: Tensor) -> Tensor:
+    """The meta tensor of one whose first axis has what a mask picked."""
+    return _meta_like(x, (TOKENS, *x.shape[1:]))
+
+
+def _masks_as_indices(key: Any) -> tuple[Any, ...]:
+    """A mask over tokens picks some of them, which a meta tensor cannot count."""
+    parts = []
+    for part in key if isinstance(key, tuple) else (key,):
+        is_mask = isinstance(part, Tensor) and part.dtype == torch.bool and _token_axes(part)
+        parts += [torch.empty(TOKENS, dtype=torch.long, device="meta")] * part.ndim if is_mask else [part]
+    return tuple(parts)
 
 
 def _token_axes(meta_tensor: Tensor) -> list[int]:
@@ -92,6 +113,13 @@ def _reshaped(meta_tensor: Tensor, before: Tensor, after: Tensor) -> Tensor | No
         if (size, after.shape[:new].numel()) == (before.shape[axis], before.shape[:axis].numel()):
             return _meta_like(after, (*after.shape[:new], TOKENS, *after.shape[new + 1 :]))
     return None
+
+
+def _merged_or_split(before: Tensor, after: Tensor) -> Tensor | None:
+    """After a reshape that leaves the tokens no axis of their own, the one in which they begin stands for them."""
+    outer = before.shape[: _token_axes(_as_meta_tensor(before))[0]].numel()
+    axis = next((axis for axis in range(after.ndim) if after.shape[: axis + 1].numel() > outer), None)
+    return None if axis is None else _meta_like(after, (*after.shape[:axis], TOKENS, *after.shape[axis + 1 :]))
 
 
 def _is_along_tokens(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
