@@ -1,5 +1,6 @@
 """What a sharded output cannot give raises with the cause, and a group's random numbers are shared or apart."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -237,6 +238,11 @@ BY_POSITION = [
     lambda h: h + _edited(h.new_zeros(h.shape), (slice(None), -1)),
     lambda h: h + _edited(h.new_zeros(h.shape[1]), -1)[:, None],
     lambda h: h.roll(1, 1),
+    lambda h: h / h[h > 0].mean(),
+    lambda h: h / h.masked_select(h > 0).mean(),
+    lambda h: h - h[:, h[0, :, 0] > 0].mean(1),
+    lambda h: h / h.view(h.numel() // 8, 8).std(),
+    lambda h: h / h.detach().unique().max(),
     lambda h: h.cumsum(-2),
     lambda h: h[0].sub_(h.mean(1)) is None or None,
 ]
@@ -245,6 +251,8 @@ ALIKE = [
     lambda h: F.normalize(h, dim=-1) * h.norm(dim=-1, keepdim=True).sqrt(),
     lambda h: _edited(h, (..., [3, 5])),
     lambda h: _edited(h, h[..., 0] > 0, V),
+    lambda h: _edited(h, h[..., 0] > 0, F.normalize(h[h[..., 0] > 0], dim=-1)),
+    lambda h: h.view(h.numel() // 8, 8).softmax(-1).view(h.shape),
     lambda h: _edited(h.reshape(1, h.shape[1], 6, 8), (slice(None), slice(None), 2)).view(h.shape),
     lambda h: torch.cat(h.chunk(2, dim=-1)[::-1], dim=-1).cumsum(-1) / 4,
     lambda h: F.linear(h.flatten(0, 1), V.diag(), V).view_as(h) + h.new_ones(48),
@@ -259,6 +267,12 @@ OUTSIDE_TORCH = [
     lambda h: h.sub_(float(h.detach().mean())) is None or None,
     lambda h: h - torch.from_numpy(h.detach().numpy().mean(1)),
     lambda h: torch.tensor(h.detach().numpy().cumsum(1)),
+    lambda h: setattr(h, "data", torch.from_numpy(h.detach().numpy().cumsum(1))),
+    lambda h: h / h[h > 0].max().item(),
+    lambda h: h / torch.tensor(h.detach().norm()),
+    lambda h: h / copy.deepcopy(h.detach().norm()),
+    lambda h: h / [running := torch.zeros(()), running.copy_(h.detach().norm())][0],
+    lambda h: h if torch.allclose(h, h * 2) else h / 2,
 ]
 
 
@@ -270,12 +284,36 @@ def _hooks_that_change_tokens():
             with each.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h)):
                 each(**batch).loss.backward()
         assert relative_error(gradients(model, average=True), gradients(stock)) < 1e-4
+        LocalActivation.has_been_read_out = False  # as in a new job
     for change in (*BY_POSITION, *OUTSIDE_TORCH):
         cause = "as numbers or in NumPy" if change in OUTSIDE_TORCH else r"tokens by (their )?position"
         hook = model.model.layers[0].register_forward_hook(lambda _, args, h, change=change: change(h))
         with hook, pytest.raises(ValueError, match=cause):
             model(**batch)
-        LocalActivation.has_left_torch = False  # as in a new job
+        LocalActivation.has_been_read_out = False  # as in a new job
+
+
+def _skipping_a_layer():
+    model = parallel()
+    model.model.layers[0].register_forward_hook(lambda _, args, h: args[0] if h.abs().max() > 0 else None)
+    with pytest.raises(ValueError, match="as numbers or in NumPy"):
+        model(**PADDED)
+
+
+def test_a_hook_cannot_skip_a_layer_by_one_ranks_values():
+    run_ranks(2, _skipping_a_layer)
+
+
+def _backward_from_different_passes():
+    model = parallel()
+    for step in range(3):
+        losses = [model(**packed(documents([9 + step, 20], seed))).loss for seed in (0, 1)]
+        with pytest.raises(ValueError, match="the forward pass") if step == 2 else contextlib.nullcontext():
+            losses[step == 2 and torch.distributed.get_rank()].backward()
+
+
+def test_backward_from_different_passes_raises_on_every_rank():
+    run_ranks(2, _backward_from_different_passes, timeout=60)
 
 
 def _number_for_a_later_hook(is_read_in_hook, in_place):
@@ -321,7 +359,7 @@ def _hooks_on_heads_and_routers():
     seen = []
     for change in look, boost:
         torch.testing.assert_close(*(loss("mixtral", "mlp.gate", change, sharded) for sharded in (True, False)))
-        LocalActivation.has_left_torch = False  # as in a new job
+        LocalActivation.has_been_read_out = False  # as in a new job
     for family, place, change, tokens in (
         ("mixtral", "mlp.gate", router, 0),
         ("mixtral", "mlp.experts.act_fn", heads, 0),

@@ -70,7 +70,7 @@ class Agreement:
         self.ranks, self.index, self.timeout = ranks, index, timeout
         self.progress = (0, 0)  # the meetings so far, and the calls that went on without one since the last
         self.calls = 0
-        self.met_in_backward_pass = -1  # autograd's number for it, if the last meeting was in one
+        self.backward_of_last_meeting = -1  # autograd's number for the pass, if that meeting was in one
         self.broken: str | None = None
         self._forget()
         self._connect(store)
@@ -104,7 +104,7 @@ class Agreement:
     def enter_backward(self, number: int) -> None:
         """Before the backward of the call `number`. A pass that could begin at one of several calls has a meeting."""
         event = IN_BACKWARD, self.calls - number
-        has_met = self.met_in_backward_pass == torch._C._current_graph_task_id() >= 0
+        has_met = self.backward_of_last_meeting == torch._C._current_graph_task_id()
         if (self.position > 1 and not (self.has_run_backward or has_met)) or not self._goes_on(event):
             self._meet_and_learn(event, {IN_BACKWARD: number})
         self.has_run_backward, self.last, self.position = True, event, self.position + 1
@@ -137,7 +137,7 @@ class Agreement:
                 self.store.delete_key(f"{meeting - 1}/{key}")
         else:
             verdict = self._await_verdict(meeting, patience)
-        self.progress, self.met_in_backward_pass = (meeting + 1, 0), torch._C._current_graph_task_id()
+        self.progress, self.backward_of_last_meeting = (meeting + 1, 0), torch._C._current_graph_task_id()
         if "error" in verdict:
             error, cause = verdict["error"], verdict["out of step"]
             if verdict == WENT_ON:

@@ -65,7 +65,10 @@ class Sharding(BaseSharding):
     def ranks_of(self, attention: USPAttention) -> SharingRanks:
         if attention.size == 1:
             return SharingRanks()
-        return SharingRanks(attention.group, self.is_averaged, partial(self.visible_gradients.average, attention.group))
+        assert attention.group
+        this_pass = {"the forward pass, by the attention calls before it": agreement_of(attention.group).calls}
+        begin_backward = partial(self.visible_gradients.average, attention.group, **this_pass)
+        return SharingRanks(attention.group, self.is_averaged, begin_backward)
 
 
 def shard_backbone(backbone: Any) -> Sharding:

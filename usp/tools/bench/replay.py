@@ -115,7 +115,7 @@ def replayed(world_size: int, rank: int, rates: LinkRates | None = None) -> Iter
     def agree(self: Agreement, fields: Any, own: Any = None, *, combine: Any = list, **_: Any) -> Any:
         if links:
             meet(len(self.ranks))
-        self.met_in_backward_pass = torch._C._current_graph_task_id()
+        self.backward_of_last_meeting = torch._C._current_graph_task_id()
         return combine([own] * len(self.ranks))
 
     import_module("torch.testing._internal.distributed.fake_pg")
