@@ -10,7 +10,7 @@ from hf_models import make_model
 from hf_trainers import ROWS, Script, tokenizer
 from ranks import run_ranks
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from transformers import DataCollatorForLanguageModeling, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 
 class _Numbers(IterableDataset):
@@ -163,7 +163,11 @@ def _evaluation_losses(sp, dp):
         trainer = Trainer(make_model(), TrainingArguments(**options), data_collator=collator)
         stream = datasets.Dataset.from_dict({"input_ids": ROWS[:rows]}).to_iterable_dataset()
         losses.append(trainer.evaluate(stream)["eval_loss"])
-    return losses
+    options = Script(sp=sp, dp=dp, arguments={"accelerator_config": {"split_batches": True}}).options()
+    arguments = TrainingArguments(**options | {"per_device_eval_batch_size": 6})
+    trainer = Trainer(make_model(use_cache=False), arguments, data_collator=DataCollatorWithFlattening())
+    stream = datasets.Dataset.from_dict({"input_ids": ROWS[:9]}).to_iterable_dataset()
+    return [*losses, trainer.evaluate(stream)["eval_loss"]]
 
 
 def test_a_streams_evaluation_loss_weighs_its_last_batches_as_one_process_does():

@@ -20,6 +20,7 @@ class Parts(NamedTuple):
     """Under `split_batches`, a batch that was collated again for each group, since its rows cannot be cut."""
 
     batches: list[Any]
+    rows: int  # that it had
 
 
 class Share(NamedTuple):
@@ -29,8 +30,9 @@ class Share(NamedTuple):
     real_rows: int  # of all the groups together, which `gather_for_metrics` keeps in the last round; 0 keeps all
     is_uneven: bool = False  # the groups may have different numbers of real rows
     is_repeat: bool = False  # the stream had no batch left for this group
-    is_last_whole_round: bool = False
-    last_rows: int = 0  # if this is the stream's last batch, and was dealt whole
+    # For Trainer's evaluation loss, in a last round that was dealt whole:
+    last_rows: int = 0  # of the stream's last batch, if this is it or a part of it
+    needs_own_mean: bool = False  # a mean over all groups' tokens would span batches, or count repeats
 
 
 def collate_to_split(collate: Callable[[Any], Any], groups: int, samples: list[Any]) -> Any:
@@ -38,7 +40,7 @@ def collate_to_split(collate: Callable[[Any], Any], groups: int, samples: list[A
     if _can_join([batch]) and _rows(batch) >= min(groups, len(samples)):
         return batch
     each = math.ceil(len(samples) / groups)
-    return Parts([collate(samples[start : start + each]) for start in range(0, len(samples), each)])
+    return Parts([collate(samples[start : start + each]) for start in range(0, len(samples), each)], _rows(batch))
 
 
 class Dealer:
@@ -85,7 +87,7 @@ class Dealer:
         if not batches:
             return Share(None, 0)
         if isinstance(batches[0], Parts):
-            return self._whole(batches[0].batches, is_last)
+            return self._whole(batches[0].batches, is_last, batches[0].rows)
         if self.groups == 1 and not self.has_own_slicing:
             return Share(batches[0], _rows(batches[0]))
         if not (self.loader.split_batches or self.deals_whole):
@@ -108,17 +110,21 @@ class Dealer:
             return Share(self._cut(joined, self.index * most, most), rows)
         if self.loader.split_batches:
             batches = [self._cut(joined, start, most) for start in range(0, rows, most)]
-        return self._whole(batches, is_last)
+        return self._whole(batches, is_last, rows if self.loader.split_batches else 0)
 
     def _cut(self, batch: Any, start: int, rows: int) -> Any:
         taken = slice(start, start + rows)
         return self.loader.slice_fn(batch, taken, process_index=self.index, num_processes=self.groups)
 
-    def _whole(self, batches: list[Any], is_last: bool) -> Share:
-        counts = [_rows(batch) for batch in batches]
-        is_uneven, is_repeat = is_last or counts != counts[:1] * self.groups, self.index >= len(batches)
-        last_rows = counts[-1] if is_last and self.index == len(batches) - 1 else 0
-        return Share(batches[self.index % len(batches)], 0, is_uneven, is_repeat, is_last, last_rows)
+    def _whole(self, batches: list[Any], is_last: bool, split_rows: int = 0) -> Share:
+        """With `split_rows`, they are the parts of one batch of so many."""
+        counts, batch = [_rows(batch) for batch in batches], batches[self.index % len(batches)]
+        share = Share(batch, 0, is_uneven=counts != counts[:1] * self.groups, is_repeat=self.index >= len(batches))
+        if not is_last:
+            return share
+        last_rows = split_rows or (counts[-1] if self.index == len(batches) - 1 else 0)
+        needs_own_mean = not split_rows or len(batches) < self.groups
+        return share._replace(is_uneven=True, last_rows=last_rows, needs_own_mean=needs_own_mean)
 
 
 def _leaves(batch: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -42,7 +42,7 @@ def adapt(trainer: Any, backend: Backend) -> None:
 
     def prediction_step(*args: Any, **kwargs: Any) -> Any:
         backend.check_streams(ended=False)
-        if (share := current_share()) and share.is_last_whole_round:
+        if (share := current_share()) and (share.last_rows or share.needs_own_mean):
             return among_groups(_predict_as_one_process, trainer, stock["prediction_step"], share, *args, **kwargs)
         return among_groups(stock["prediction_step"], *args, **kwargs)
 
@@ -92,11 +92,13 @@ def adapt(trainer: Any, backend: Backend) -> None:
 
 
 def _predict_as_one_process(trainer: Any, step: Hook, share: Share, /, *args: Any, **kwargs: Any) -> Any:
-    """In a stream's last round, where a mean over all groups' tokens would count repeats.
+    """In a stream's last round.
 
-    Trainer repeats a loss for each row of a full batch, and Accelerate then drops those that the last batch lacks.
+    Trainer weighs the loss that it gets by calling `loss.repeat(batch_size)`, and counts on Accelerate to drop the
+    copies for rows that the last batch lacks. That cannot be done where groups have different numbers of rows.
     """
-    with replaced(trainer, args=Overlay(trainer.args, average_tokens_across_devices=False)):
+    averages = trainer.args.average_tokens_across_devices and not share.needs_own_mean
+    with replaced(trainer, args=Overlay(trainer.args, average_tokens_across_devices=averages)):
         loss, *outputs = step(*args, **kwargs)
     if loss is not None and share.last_rows:
         repeat, loss = loss.repeat, loss.detach()
