@@ -76,9 +76,9 @@ def test_warming_up_runs_and_draws_no_random_number():
 def test_packs_and_single_documents_count_together_towards_the_warm_up(batches, warmed):
     history = CallHistory(3)
     for number, (call, expected) in enumerate(zip(batches, warmed, strict=True)):
-        assert history.note(str(number), call, "training") == list(expected)
-        assert history.note(str(number), call, "training") == []  # the next layer
-    assert history.note("another", "P", "evaluation") == []
+        assert history.note(str(number), call, "training") == set(expected)
+        assert history.note(str(number), call, "training") == set()  # the next layer
+    assert history.note("another", "E", "evaluation") == set()
 
 
 def test_a_short_dense_backward_of_flash4_goes_as_a_packed_one():

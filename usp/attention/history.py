@@ -15,21 +15,22 @@ class CallHistory(Generic[T]):
         self.enough_batches, self.batch, self.documents = enough_batches, 0, ""
         self.latest: set[T] = set()  # the calls of the latest batch
         self.batches: dict[Hashable, set[int]] = defaultdict(set)  # the first to have had each kind
-        self.is_reported: dict[Hashable, dict[T, bool]] = defaultdict(dict)  # for each kind's calls
+        self.waiting: dict[Hashable, set[T]] = defaultdict(set)  # for their kind to recur
+        self.returned: set[T] = set()
 
-    def note(self, documents: str, call: T, kind: Hashable) -> list[T]:
+    def note(self, documents: str, call: T, kind: Hashable) -> set[T]:
         """If the kind recurs, returns those of its calls that it has not returned before."""
         if documents != self.documents:
             self.batch, self.documents, self.latest = self.batch + 1, documents, set()
-        if max(len(self.batches), len(self.latest)) >= REMEMBERED_KINDS:
-            self.batches.clear()
-            self.is_reported.clear()
-            self.latest.clear()
+        if len(self.batches) >= REMEMBERED_KINDS:
+            for record in self.latest, self.batches, self.waiting, self.returned:
+                record.clear()
         self.latest.add(call)
-        batches, is_reported = self.batches[kind], self.is_reported[kind]
-        is_reported.setdefault(call, False)
-        if len(batches) < self.enough_batches:
-            batches.add(self.batch)
-        new = [each for each in is_reported if not is_reported[each]] if len(batches) == self.enough_batches else []
-        is_reported.update(dict.fromkeys(new, True))
-        return new
+        if call in self.returned:
+            return set()
+        self.batches[kind].add(self.batch)
+        self.waiting[kind].add(call)
+        if len(self.batches[kind]) < self.enough_batches:
+            return set()
+        self.returned |= self.waiting[kind]
+        return self.waiting.pop(kind)
