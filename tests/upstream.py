@@ -38,7 +38,7 @@ ATTRIBUTES = {
     "transformers:Trainer": """_get_dataloader _get_num_items_in_batch _load_rng_state _save_rng_state
         evaluation_loop floating_point_ops get_batch_samples get_sp_size get_total_train_batch_size
         hyperparameter_search log prediction_step training_step""",
-    "transformers:TrainingArguments": "parallel_mode world_size",
+    "transformers:TrainingArguments": "average_tokens_across_devices parallel_mode world_size",
     "transformers.integrations.hub_kernels": "is_torchdynamo_exporting",
     "transformers.trainer_callback:CallbackHandler": "on_epoch_end",
     "transformers.utils.output_capturing": "_active_collector",
