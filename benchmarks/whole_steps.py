@@ -132,12 +132,14 @@ def host(options: argparse.Namespace) -> None:
         for _ in range(steps.WARM_UP):
             next(times)
         with torch.profiler.profile(activities=[ProfilerActivity.CUDA if CUDA else ProfilerActivity.CPU]) as profile:
-            ms = statistics.mean(times)
+            step_ms = [round(each, 1) for each in times]
+    ms = statistics.mean(step_ms)
     kernels_us = sum(event.time_range.elapsed_us() for event in profile.events() if on_gpu(event))
     idle = ms - kernels_us / 1e3 / options.steps
     for_host = idle - idle_with_work_queued_us(profile.events()) / 1e3 / options.steps
+    share = round(for_host / ms, 4)
     figures = {"mean_ms": ms, "gpu_idle_ms": idle, "waiting_for_host_ms": for_host}
-    print(json.dumps({name: round(x, 1) for name, x in figures.items()} | {"share": round(for_host / ms, 4)}))
+    print(json.dumps({name: round(x, 1) for name, x in figures.items()} | {"share": share, "step_ms": step_ms}))
 
 
 def idle_with_work_queued_us(events: list[Any]) -> float:
