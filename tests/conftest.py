@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch._inductor.config  # imported here once, and not by each forked rank
+from filelock import FileLock
 
 torch.set_num_threads(1)
 
@@ -16,3 +17,10 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def one_at_a_time(tmp_path_factory):
+    """For jobs on a pretrained model, two of which can exhaust the memory of a small machine."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "pretrained.lock"):
+        yield

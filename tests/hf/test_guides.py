@@ -53,6 +53,7 @@ def errors(output):
 
 
 @pytest.mark.parametrize("guide", ALONE)
+@pytest.mark.usefixtures("one_at_a_time")
 def test_a_guide_trains_with_the_losses_of_one_process(guide, tmp_path):
     if guide == "lightning":
         pytest.importorskip("lightning")
@@ -65,6 +66,7 @@ def test_a_guide_trains_with_the_losses_of_one_process(guide, tmp_path):
     assert losses(output) == pytest.approx(expected, rel=1e-3 if ALONE[guide] is WITHOUT_CONFIG else 1e-5)
 
 
+@pytest.mark.usefixtures("one_at_a_time")
 def test_trls_own_script(tmp_path):
     """Downloads the model."""
     (command,) = (block for block in blocks("docs/fine-tuning.md", "bash") if "trl.scripts.sft" in block)

@@ -57,6 +57,7 @@ def test_finetune_learns_and_resumes_with_the_losses_of_one_process(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_at_a_time")
 def test_finetune_smollm2_on_four_ranks():
     """Downloads the model."""
     command = "examples/finetune.py --model HuggingFaceTB/SmolLM2-135M-Instruct --seq-len 512 --steps 5 --parallel fsdp"
@@ -143,6 +144,7 @@ def test_finetune_a_qwen_shape_at_64k_tokens(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_at_a_time")
 def test_a_pretrained_vision_language_model_learns_from_frames_as_in_one_process(tmp_path):
     """Downloads the model."""
     script = f"examples/video.py --frames 2 --steps 3 --output {tmp_path}"

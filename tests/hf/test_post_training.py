@@ -275,6 +275,7 @@ def test_every_other_trainer_of_trls_is_refused(tmp_path):
 
 @slow
 @pytest.mark.parametrize(("example", "metric"), [("dpo", "eval_rewards/margins"), ("grpo", "reward")])
+@pytest.mark.usefixtures("one_at_a_time")
 def test_the_examples_learn(example, metric, tmp_path):
     """Downloads the model."""
     launch = f"usp launch --config_file examples/configs/cpu.yaml --main_process_port {free_port()}"
