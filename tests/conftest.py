@@ -19,6 +19,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "one_at_a_time" in item.fixturenames:  # the wait for its turn does not count towards its limit
+            item.add_marker(pytest.mark.timeout(float(config.getini("timeout")), func_only=True))
+
+
 @pytest.fixture
 def one_at_a_time(tmp_path_factory):
     """For jobs on a pretrained model, two of which can exhaust the memory of a small machine."""
